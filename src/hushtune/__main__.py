@@ -1,0 +1,3 @@
+from hushtune.cli.main import main
+
+main()

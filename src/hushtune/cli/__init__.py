@@ -1,0 +1,1 @@
+"""Flags in, tables and progress out. Nothing heavy is imported until a command runs."""

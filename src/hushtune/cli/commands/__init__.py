@@ -1,0 +1,1 @@
+"""Each module here has a ``register(app)`` that adds its commands."""

@@ -1,0 +1,119 @@
+"""Where hushtune keeps things, and how it writes them so that a crash loses nothing."""
+
+import csv
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import platformdirs
+
+from hushtune.errors import RunError
+
+
+def home_folder() -> Path:
+    """The folder of the default ledger."""
+    return Path(os.environ.get("HUSHTUNE_HOME") or platformdirs.user_data_dir("hushtune")).expanduser()
+
+
+def cache_folder() -> Path:
+    """The folder of cached features, which are as sensitive as the images."""
+    return Path(os.environ.get("HUSHTUNE_CACHE") or platformdirs.user_cache_dir("hushtune")).expanduser()
+
+
+def make_private_folder(path: Path) -> Path:
+    """Create a folder that only its owner can enter."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.chmod(0o700)
+    except OSError as error:
+        raise RunError(f"Can't create {path}: {error.strerror}. Choose a folder you can write to.") from error
+    return path
+
+
+def sync(path: Path) -> None:
+    """Push a file's bytes, or a folder's list of names, to the disk."""
+    if os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces ``path`` durably and at once if the block succeeds."""
+    scratch = None
+    try:
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
+        os.close(descriptor)
+        scratch = Path(name)
+        yield scratch
+        scratch.chmod(0o644)  # Secrets are kept by their folder's mode.
+        sync(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    except OSError as error:
+        raise RunError(
+            f"Can't write {path}: {error.strerror or error}. What was there is intact. "
+            "Free some space or fix the permissions, then run again (with --resume, for a run)."
+        ) from error
+    finally:
+        if scratch is not None:
+            scratch.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(
+            content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        )
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, in which a number that isn't finite becomes null."""
+    return json.dumps(_plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return _plain(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, to_json(value))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise RunError(
+            f"Can't read {path}: {error.strerror}. Check the path, or restore the file."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise RunError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+
+
+def write_csv(stream: IO[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write rows, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    writer = csv.writer(stream, lineterminator="\n")
+    for row in rows:
+        writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+
+
+def _is_formula(cell: Any) -> bool:
+    if not isinstance(cell, str):
+        return False
+    return cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))

@@ -1,0 +1,72 @@
+"""Validation and TOML reading, shared by every command's options."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hushtune.errors import OptionError
+from hushtune.options.text import decode_text
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(Path(path).read_bytes()))
+    except OSError as error:
+        raise OptionError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise OptionError(
+            f"{path} is not valid TOML: {error}. Write one 'key = value' a line, with text in quotes "
+            "(single quotes for a path with backslashes)."
+        ) from error
+
+
+class Options(BaseModel):
+    """A field's name is its keyword and its TOML key, and with dashes its flag. Its description is its help."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def build(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
+        """Validate keywords, laid over the TOML file ``config``. None stands for "not given"."""
+        values = cls.from_table(read_toml(config), Path(config).parent) if config is not None else {}
+        values |= {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problems = dict.fromkeys(cls._explain(problem) for problem in error.errors())
+            raise OptionError("\n".join(problems)) from None
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        """A TOML table as keywords. Its relative paths start at ``folder``."""
+        values = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+        for name, value in values.items():
+            kind = cls.model_fields[name].annotation if name in cls.model_fields else None
+            if isinstance(value, str) and Path in (kind, *get_args(kind)):
+                values[name] = folder / Path(value).expanduser()
+        return values
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return str(message)
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, cls.model_fields, n=1)
+            return f"There is no option '{name}'. " + (
+                f"Did you mean '{close[0]}'?" if close else "See --help."
+            )
+        purpose = cls.model_fields[name].description
+        if problem["type"] == "missing":
+            return f"{flag(name)} is required: {purpose}"
+        return f"{flag(name)} can't be {problem['input']!r}: {message[0].lower()}{message[1:]}. ({purpose})"

@@ -1,0 +1,53 @@
+"""Options of the commands that train."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from hushtune.options.data import DataOptions
+
+DEFAULT_MODEL = "facebook/dinov2-small"
+
+
+class TrainingOptions(DataOptions):
+    """What training at one site and at many have in common."""
+
+    epsilon: float = Field(
+        gt=0,
+        allow_inf_nan=True,
+        description="The privacy budget, such as 1 or 8; inf trains without privacy.",
+    )
+    out: Path = Field(description="A new folder for the results.")
+    delta: float | None = Field(
+        None, gt=0, lt=1, description="The chance that the guarantee fails. Default: min(1e-5, 1/10N)."
+    )
+    model: str | None = Field(
+        None, description=f"A Hugging Face id, a local folder, or cnn. Default: {DEFAULT_MODEL}."
+    )
+    revision: str | None = Field(None, description="The model's branch, tag or commit.")
+    image_size: int | None = Field(
+        None, ge=4, le=4096, description="The side of the model's input, in pixels. Default: the model's own."
+    )
+    test: Path | None = Field(None, description="Test data. Default: the test split of DATA, if it has one.")
+    batch_size: int | None = Field(None, ge=1, description="The expected number of units in a step.")
+    lr: float | None = Field(None, gt=0, description="The step size. Default: a rule of public quantities.")
+    max_grad_norm: float | None = Field(
+        None, gt=0, description="The norm that a unit's gradient is clipped to."
+    )
+    lora_rank: int = Field(8, ge=1, description="The rank of LoRA adapters.")
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="Fixes partitions and initialisation, and never sampling or noise."
+    )
+    insecure_noise_seed: int | None = Field(
+        None, ge=0, description="Makes sampling and noise repeatable. The run then has no guarantee."
+    )
+    dataset: str | None = Field(
+        None, min_length=1, description="The data set's name in the ledger. Default: its resolved path."
+    )
+    ledger: Path | None = Field(None, description="The ledger file. Default: ledger.sqlite in HUSHTUNE_HOME.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where to compute.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="For frozen features of training images: auto takes bfloat16 where it is faster."
+    )
+    resume: bool = Field(False, description="Go on with the interrupted run in --out, at no new charge.")

@@ -1,0 +1,1 @@
+"""Draw a run: self-contained HTML pages and their figures."""

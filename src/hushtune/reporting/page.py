@@ -1,0 +1,46 @@
+"""One self-contained HTML page, made from a template and figures."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hushtune.files import write_atomically
+
+
+def new_figure(width: float = 5.2, height: float = 3.6) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def literal(text: str, most: int = 28) -> str:
+    """A user's text as a figure's label: shortened, and not read as mathematics."""
+    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+
+
+def _data_uri(figure: Figure) -> str:
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables beside it spell names in full.
+        figure.savefig(picture, format="png", dpi=130)
+    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+
+
+def _percent(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:.1f}%"
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    """Render ``templates/<template>``, escaping all text. Its filters: ``png`` for figures, and ``percent``."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hushtune.reporting"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(png=_data_uri, percent=_percent)
+    write_atomically(path, environment.get_template(template).render(context))

@@ -1,0 +1,56 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_folders(tmp_path_factory):
+    """Keeps fixtures of wide scope away from the user's own ledger and cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HUSHTUNE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HUSHTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HUSHTUNE_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("HUSHTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Third-party sample files, which the project doesn't ship."""
+    beside = Path(__file__).resolve().parents[2] / "shared" / "data"
+    path = Path(os.environ.get("HUSHTUNE_TEST_DATA", beside))
+    if not path.is_dir():
+        pytest.skip("set HUSHTUNE_TEST_DATA to a folder of sample files")
+    return path
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process."""
+    from hushtune.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
