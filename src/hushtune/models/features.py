@@ -1,0 +1,177 @@
+"""Run a frozen encoder over images once, and remember the result."""
+
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import nn
+
+from hushtune import console
+from hushtune.errors import ModelError
+from hushtune.models.backbone import Backbone
+from hushtune.models.cache import FeatureCache
+from hushtune.models.devices import use_bfloat16
+from hushtune.models.preprocess import Preprocess
+from hushtune.privacy.ranks import ALONE, Ranks
+
+_SECONDS_BETWEEN_WRITES = 3.0
+
+
+class Pictures(Protocol):
+    @property
+    def digests(self) -> Sequence[bytes]: ...
+
+    @property
+    def source(self) -> Any: ...
+
+    @property
+    def rows(self) -> NDArray[np.int64]: ...
+
+    def __len__(self) -> int: ...
+
+    def image(self, index: int, at_least: int | None = None) -> Image.Image: ...
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Turns chosen images into a network's input."""
+
+    preprocess: Preprocess
+    reduced: bool = False  # Decode large JPEGs at a fraction of their size.
+    own_tensors: bool = False  # A user's module gets the tensors that the user's Dataset yields.
+
+    def __call__(self, images: Pictures, indices: Sequence[int]) -> torch.Tensor:
+        if self.own_tensors and hasattr(images.source, "tensor"):
+            return torch.stack(
+                [torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]
+            ).float()
+        at_least = 2 * self.preprocess.resize if self.reduced else None
+        return self.preprocess([images.image(i, at_least) for i in indices])
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A frozen module from pixels to features. With no ``identity`` its features aren't cached."""
+
+    module: nn.Module
+    inputs: Inputs
+    input_shape: tuple[int, ...]
+    identity: str | None
+    name: str
+    device: torch.device
+    bfloat16: bool = False
+
+    @classmethod
+    def of(
+        cls, backbone: Backbone, device: torch.device, precision: str | None = None, cached: bool = True
+    ) -> "Encoder":
+        """With a ``precision``, the fast encoder for training images; without, exactly what prediction does."""
+        stock = backbone.kind == "transformers"
+        inputs = Inputs(backbone.preprocess, precision is not None, backbone.kind == "module")
+        bfloat16 = stock and precision is not None and use_bfloat16(precision, device)
+        identity = backbone.identity() if stock and cached else None  # A module's code can't be hashed.
+        return cls(backbone, inputs, backbone.input_shape, identity, backbone.name, device, bfloat16)
+
+    @property
+    def batch_size(self) -> int:
+        pixels = 2**23 if self.device.type == "cuda" else 32 * 112**2
+        return min(128, max(1, pixels // self.input_shape[-1] ** 2))
+
+    @cached_property
+    def _runner(self) -> nn.Module:
+        if not self.bfloat16:
+            return self.module.to(self.device)
+        module = copy.deepcopy(self.module).to(self.device)
+        for layer in module.modules():  # Norms and residual sums stay in float32.
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.bfloat16()
+        return module
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return self._runner(pixels.to(self.device)).float().cpu()
+
+    @cached_property
+    def synthetic_features(self) -> torch.Tensor:
+        """Features of made-up images, which are public. Computing them proves that images don't interact."""
+        generator = torch.Generator().manual_seed(0)
+        first = torch.rand(3, *self.input_shape, generator=generator)
+        second = torch.cat([first[:1], 3 * torch.randn(2, *self.input_shape, generator=generator)])
+        buffers = {name: buffer.clone() for name, buffer in self._runner.named_buffers()}
+        features, again = self.encode(first), self.encode(second)
+        changed = [name for name, now in self._runner.named_buffers() if not torch.equal(now, buffers[name])]
+        if changed:
+            raise ModelError(
+                f"The model writes to its buffer '{changed[0]}' as it runs, which would record private images. "
+                "Make that layer read-only in eval mode."
+            )
+        if not torch.allclose(features[0], again[0], rtol=1e-5, atol=1e-7, equal_nan=True):
+            raise ModelError(
+                "In this model an image's features depend on the other images in its batch, or on chance, so no "
+                "guarantee would hold. Replace layers that use batch statistics, such as BatchNorm without "
+                "running statistics."
+            )
+        return features
+
+    def extract(
+        self, images: Pictures, ranks: Ranks = ALONE, out: NDArray[Any] | None = None, title: str = "Features"
+    ) -> torch.Tensor:
+        """One row of features an image. Ranks share the work. ``out`` may be a memory map, of any float type."""
+        shape = self.synthetic_features.shape[1:]
+        features = np.zeros((len(images), *shape), np.float32) if out is None else out
+        cache = self._cache(features)
+        missing = cache.read(images.digests, features) if cache else list(range(len(images)))
+        if ranks.size > 1:
+            features[np.arange(len(images)) % ranks.size != ranks.rank] = 0
+            missing = [index for index in missing if index % ranks.size == ranks.rank]
+        unsaved: list[int] = []
+        saved = time.monotonic()
+        with console.progress(title, len(missing)) as advance:
+            for indices, pixels in self._batches(images, missing):
+                features[indices] = self.encode(pixels)[: len(indices)].numpy()
+                unsaved += indices
+                if cache and (
+                    indices[-1] == missing[-1] or time.monotonic() - saved > _SECONDS_BETWEEN_WRITES
+                ):
+                    cache.write([images.digests[i] for i in unsaved], features[unsaved])
+                    unsaved, saved = [], time.monotonic()
+                advance(len(indices))
+        result = torch.from_numpy(features)
+        ranks.sum_(result)
+        return result
+
+    def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
+        if self.identity is None:
+            return None
+        manner = ("bfloat16" if self.bfloat16 else "float32") + (
+            ", reduced decoding" if self.inputs.reduced else ""
+        )
+        key = f"{self.identity}/{manner}/{features.dtype}{features.shape[1:]}"
+        return FeatureCache(key, f"{self.name}, {self.input_shape[-1]} px, {manner}")
+
+    def _batches(self, images: Pictures, wanted: list[int]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Batches of one size, so that no rounding depends on an image's company, decoded one step ahead."""
+        size = self.batch_size
+        groups = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+
+        def load(indices: list[int]) -> torch.Tensor:
+            pixels = self.inputs(images, indices)
+            padded = pixels.new_zeros((size, *pixels.shape[1:]))
+            if padded.dim() == 4 and not self.inputs.own_tensors:
+                padded = padded.contiguous(memory_format=torch.channels_last)
+            padded[: len(pixels)] = pixels
+            return padded
+
+        with ThreadPoolExecutor(1) as pool:
+            ahead = [pool.submit(load, indices) for indices in groups[:1]]
+            for number, indices in enumerate(groups):
+                ahead += [pool.submit(load, following) for following in groups[number + 1 : number + 2]]
+                yield indices, ahead.pop(0).result()

@@ -1,0 +1,47 @@
+"""Loading from a folder or the Hugging Face hub, quietly and with errors that say what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hushtune.errors import ModelError
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide transformers' load reports: a new head is what we asked for, and we check the rest ourselves."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def from_pretrained(loader: Any, model: str, revision: str | None = None, **keywords: Any) -> Any:
+    """``loader.from_pretrained``, which never runs code that comes with a model."""
+    path = Path(model).expanduser()
+    if not path.is_dir() and (path.exists() or path.is_absolute() or model.startswith(".")):
+        raise ModelError(
+            f"There is no model folder at {model}. Give a folder that holds config.json and the weights, "
+            "a Hugging Face id such as facebook/dinov2-small, or cnn."
+        )
+    source = str(path) if path.is_dir() else model
+    try:
+        with quietly():
+            return loader.from_pretrained(source, revision=revision, trust_remote_code=False, **keywords)
+    except Exception as error:  # Hub, HTTP, config and weight errors share no base class.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        remedy = (
+            "The folder needs an image model's config.json, preprocessor_config.json and weights."
+            if path.is_dir()
+            else "Check the id and --revision, and that this machine can reach the Hugging Face hub. "
+            "With no network, download the model elsewhere and give its folder as --model."
+        )
+        raise ModelError(f"Can't load the model '{model}': {cause}\n{remedy}") from error

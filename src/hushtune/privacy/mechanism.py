@@ -1,0 +1,137 @@
+"""The one mechanism: Poisson-sample the units, clip each unit's vector, sum, add Gaussian noise.
+
+A ``Curator`` hands out the samples that its plan holds, and no more. A ``Sample`` releases each of its
+channels once. Noise is sized from the bound that the clipped sum carries, so the two can't disagree.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hushtune.errors import BudgetError
+from hushtune.privacy.plan import Channel, Mechanism, Plan
+from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.ranks import ALONE, Ranks
+
+
+@dataclass(frozen=True)
+class ClippedSum:
+    """A sum with one term a unit, each of norm at most ``bound``: zeroing a unit moves it by that at most.
+
+    The bound is public. A release uses the vector up.
+    """
+
+    vector: torch.Tensor
+    bound: float
+
+
+def clip_factors(norms: torch.Tensor, bound: float) -> torch.Tensor:
+    """What brings each vector within ``bound``. One that isn't finite gets 0; drop it, since 0 × NaN is NaN."""
+    return torch.where(norms.isfinite(), (bound / norms).clamp(max=1.0), 0.0)
+
+
+def clip_rows(rows: torch.Tensor, bound: float) -> ClippedSum:
+    """Clip and sum ``rows``, which holds one unit's vector at each index of its first dimension."""
+    flat = rows.flatten(1) if rows.dim() > 1 else rows[:, None]
+    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    factors = clip_factors(flat.norm(dim=1), bound)
+    total = (torch.where(factors[:, None] > 0, flat, 0.0) * factors[:, None]).sum(0)
+    return ClippedSum(total.reshape(rows.shape[1:]), bound)
+
+
+def _add_noise_(vector: torch.Tensor, deviation: float, randomness: Randomness) -> None:
+    if vector.dtype not in (torch.float32, torch.float64) or not 0 < deviation < math.inf:
+        raise BudgetError("Only a sum with a finite bound, in float32 or better, can be released privately.")
+    vector.add_(randomness.normal_like(vector), alpha=deviation)
+
+
+class Sample:
+    """One use of a mechanism. ``units`` are the drawn units of this rank: private, and so is their number."""
+
+    def __init__(self, curator: "Curator", mechanism: Mechanism, units: torch.Tensor) -> None:
+        self.mechanism, self.units = mechanism, units
+        self.expected_size = mechanism.sample_rate * curator.plan.units
+        self._curator = curator
+        self._spent: set[str | None] = set()
+
+    def release(self, clipped: ClippedSum, channel: str | None = None) -> torch.Tensor:
+        """The noisy sum over the expected sample size. The result is safe to use in any way."""
+        multiplier = self._spend(channel).noise_multiplier
+        ranks, total = self._curator.ranks, clipped.vector
+        ranks.sum_(total)
+        if self._curator.plan.private and ranks.first:
+            _add_noise_(total, multiplier * clipped.bound, self._curator.randomness)
+        ranks.copy_first_(total)
+        return total.div_(self.expected_size)
+
+    def entrust(self, clipped: ClippedSum, channel: str) -> torch.Tensor:
+        """The sum **without noise**, for a server that the plan trusts to pass it through ``aggregate``."""
+        if not self._spend(channel).trusted:
+            raise BudgetError(f"The plan trusts no server with '{channel}', so nothing was sent.")
+        self._curator.ranks.sum_(clipped.vector)
+        return clipped.vector
+
+    def _spend(self, name: str | None) -> Channel:
+        channel = self.mechanism.channel(name)
+        if name in self._spent:
+            raise BudgetError(f"This sample of '{self.mechanism.name}' has been released already.")
+        self._spent.add(name)
+        return channel
+
+
+class Curator:
+    """Carries out a plan. ``used`` counts the uses so far, and belongs in every checkpoint."""
+
+    def __init__(
+        self, plan: Plan, randomness: Randomness, used: Mapping[str, int] | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.plan, self.randomness, self.ranks = plan, randomness, ranks
+        self.used = Counter(used or {})
+
+    def left(self, name: str) -> int:
+        return self.plan[name].count - self.used[name]
+
+    def sample(self, name: str) -> Sample:
+        mechanism = self.plan[name]
+        if self.left(name) <= 0:
+            raise BudgetError(
+                f"The plan holds {mechanism.count} uses of '{name}', and all are spent. "
+                "To train for longer, plan more steps from the start."
+            )
+        self.used[name] += 1
+        rank, size = self.ranks.rank, self.ranks.size
+        self.randomness.begin(f"{name}/{self.used[name]}/{rank}")
+        drawn = self.randomness.poisson_sample(len(range(rank, self.plan.units, size)), mechanism.sample_rate)
+        return Sample(self, mechanism, drawn * size + rank)
+
+
+@dataclass(frozen=True)
+class Contributor:
+    """A site's public part in a trusted aggregate: its weight, its clip bound and its channel's multiplier."""
+
+    weight: float
+    bound: float
+    noise_multiplier: float
+
+
+def aggregate(
+    sums: Mapping[str, torch.Tensor],
+    roster: Mapping[str, Contributor],
+    like: torch.Tensor,
+    randomness: Randomness,
+) -> torch.Tensor:
+    """A trusted server's Σ wᵢ·sumᵢ + noise, shaped as ``like``.
+
+    One unit of site i moves the total by wᵢCᵢ at most, so a deviation of max wᵢCᵢzᵢ gives every site at
+    least its planned multiplier. The maximum runs over the whole roster, whoever has dropped out.
+    """
+    total = torch.zeros_like(like)
+    for site in sorted(sums):
+        total.add_(sums[site], alpha=roster[site].weight)
+    noised = [site for site in roster.values() if site.noise_multiplier > 0]
+    if noised:
+        _add_noise_(total, max(abs(s.weight) * s.bound * s.noise_multiplier for s in noised), randomness)
+    return total
