@@ -80,12 +80,13 @@ class Mechanism:
 
 @dataclass(frozen=True)
 class Plan:
-    """One party's mechanisms, and the (epsilon, delta) that they compose to."""
+    """One party's mechanisms, and the (epsilon, delta) that they compose to on the accountant's ``grid``."""
 
     units: int
     epsilon: float
     delta: float
     mechanisms: tuple[Mechanism, ...]
+    grid: float = 1e-4
 
     def __post_init__(self) -> None:
         if len({mechanism.name for mechanism in self.mechanisms}) < len(self.mechanisms):
@@ -128,10 +129,11 @@ class Plan:
             "delta": self.delta,
             "trusts_server": self.trusts_server,
             "mechanisms": [mechanism.to_json() for mechanism in self.mechanisms],
+            "grid": self.grid,
         }
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
         epsilon = math.inf if fields["epsilon"] is None else fields["epsilon"]
         mechanisms = tuple(Mechanism.from_json(mechanism) for mechanism in fields["mechanisms"])
-        return cls(fields["units"], epsilon, fields["delta"], mechanisms)
+        return cls(fields["units"], epsilon, fields["delta"], mechanisms, fields.get("grid", 1e-4))

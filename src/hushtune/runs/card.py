@@ -1,0 +1,101 @@
+"""The model card: what a privacy officer needs to know, from the statement alone."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hushtune.privacy import accounting, attack
+from hushtune.privacy.plan import Plan
+from hushtune.privacy.statement import Statement, total
+
+_MOST_ROWS = 60
+
+
+def rounded_up(epsilon: float) -> str:
+    """Four figures, never fewer than were spent."""
+    if not 0 < epsilon < math.inf:
+        return f"{epsilon:g}"
+    step = 10.0 ** (math.floor(math.log10(epsilon)) - 3)
+    return f"{math.ceil(epsilon / step - 1e-9) * step:.4g}"
+
+
+def _text(value: object) -> str:
+    """A user's words, which Markdown must not read as markup."""
+    escaped = re.sub(r"([\\`*_\[\]|#!])", r"\\\1", " ".join(str(value).split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def model_card(statement: Statement, description: Mapping[str, Any], usage: str = "") -> str:
+    classes = description["classes"]
+    listed = ", ".join(map(_text, classes[:_MOST_ROWS])) + (", …" if len(classes) > _MOST_ROWS else "")
+    about = (
+        f"Made by hushtune {description['hushtune']} from {_text(description['base_model'])}, with the method "
+        f"{_text(description['method'])}. It tells {len(classes)} classes apart: {listed}."
+    )
+    if not statement["guarantee"]:
+        return (
+            f"# Not private: do not publish\n\n{about}\n\nIt was trained without noise, or with noise that can be "
+            "reproduced. Treat these weights as you treat the training images.\n"
+        )
+    sections = [
+        f"# A differentially private image classifier\n\n{about}",
+        _protected(statement),
+        _limits(statement),
+    ]
+    sections += [
+        "## How to check it\n\n`hushtune verify FOLDER` recomputes epsilon from the mechanisms in `privacy.json`, "
+        "and the hashes of the weights. Any accountant for the Poisson-sampled Gaussian mechanism can do the same. "
+        "That checks the arithmetic. It can't show that training followed the plan: for that, you rely on whoever "
+        "ran it.\n\n" + _parties(statement)
+    ]
+    return "\n\n".join(sections + ([f"## How to use it\n\n{usage.strip()}"] if usage else [])) + "\n"
+
+
+def _protected(statement: Statement) -> str:
+    epsilon, delta = total(statement)
+    column = statement["unit_column"]
+    unit = "one training image" if column is None else f"all the images with one value of '{_text(column)}'"
+    found = float(attack.best_true_positive_rate(0.01, epsilon, delta))
+    if "composed" not in statement and len(statement["parties"]) == 1:
+        plan = Plan.from_json(statement["parties"][0])
+        found = min(found, float(attack.trade_off(accounting.profile(plan.mechanisms, plan.grid), 0.01)))
+    lines = [
+        f"## What is protected\n\n**Epsilon {rounded_up(epsilon)}, delta {delta:.3g}**, for {unit}, labels included.",
+        "Whether or not that unit took part, these files would have come out almost the same. Someone who tests "
+        "for it, and wrongly accuses 1% of those who didn't take part, finds at most "
+        f"{min(100, math.ceil(1000 * found) / 10):g}% of those who did. Blind guessing finds 1%.",
+    ]
+    if "composed" in statement:
+        causes = ["every run of the sweep that it came from"] * ("sweep" in statement)
+        causes += ["the release that it started from"] * bool(statement["parents"])
+        lines.append(f"That epsilon includes {' and '.join(causes)}. The table below shows this run alone.")
+    lines.append(
+        "## From whom\n\nFrom anyone who gets this folder or the model's predictions, whatever else they know, "
+        "even every other training image."
+    )
+    if any(party["trusts_server"] for party in statement["parties"]):
+        lines.append(
+            "**Not from the federation's server**, which saw sums without noise and was trusted to add it."
+        )
+    return "\n\n".join(lines)
+
+
+def _limits(statement: Statement) -> str:
+    limits = list(map(_text, statement["limits"]))
+    if statement["unit_column"] is None:
+        limits.insert(0, "A person with several images is protected much less than one image is.")
+    limits += [
+        "What holds for many people, such as what a disease looks like, is learned. That is the model's purpose.",
+        "The images themselves, the feature cache and the run's `private/` folder have no protection.",
+    ]
+    return "## What is not protected\n\n" + "\n".join(f"- {limit}" for limit in limits)
+
+
+def _parties(statement: Statement) -> str:
+    rows = [
+        f"| {_text(party['name'])} | {party['units']} | {rounded_up(party['epsilon'])} | {party['delta']:.3g} |"
+        for party in statement["parties"]
+    ]
+    more = ["\n`privacy.json` lists the other parties."] if len(rows) > _MOST_ROWS else []
+    return "\n".join(["| party | units | epsilon | delta |", "|---|---|---|---|", *rows[:_MOST_ROWS], *more])

@@ -1,0 +1,93 @@
+"""Finding and reading what a finished run holds."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hushtune.errors import OptionError, RunError
+from hushtune.files import read_json
+from hushtune.privacy.statement import Statement
+
+FORMAT = 1
+STATEMENT = "privacy.json"
+DESCRIPTION = "hushtune.json"  # What the weights are: their kind, their classes, and how to load them.
+CARD = "README.md"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. ``metrics`` are private; ``statement`` is the content of ``privacy.json``."""
+
+    path: Path
+    statement: Statement
+    metrics: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        return cls(
+            path, read_json(find_weights(path) / STATEMENT), read_json(path / "private" / "metrics.json")
+        )
+
+
+def weights_folder(run: Path, guarantee: bool) -> Path:
+    return run / "release" if guarantee else run / "private" / "model"
+
+
+def find_weights(path: str | os.PathLike[str]) -> Path:
+    """The folder with the weights, given a run or a bare release."""
+    path = Path(path).expanduser()
+    for folder in (weights_folder(path, True), weights_folder(path, False), path):
+        if (folder / DESCRIPTION).is_file() or (folder / STATEMENT).is_file():
+            return folder
+    if (path / "private").is_dir():
+        raise RunError(f"The run in {path} hasn't finished. Repeat its command with --resume.")
+    raise RunError(
+        f"{path} is neither a run nor a release. Give the --out folder of a run, or its release/ folder."
+    )
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    description = read_json(folder / DESCRIPTION)
+    if not isinstance(description, dict) or description.get("format") != FORMAT:
+        raise RunError(f"{folder / DESCRIPTION} has a format that this version can't read. Upgrade hushtune.")
+    return description
+
+
+def hash_files(folder: Path) -> dict[str, dict[str, str]]:
+    """The statement's two tables of hashes. The card is left out: its publisher may add to it."""
+    tables: dict[str, dict[str, str]] = {"weights_sha256": {}, "files_sha256": {}}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if path.is_file() and name not in (STATEMENT, CARD):
+            with path.open("rb") as file:
+                table = "weights_sha256" if path.suffix == ".safetensors" else "files_sha256"
+                tables[table][name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return tables
+
+
+def parent_statements(model: object, private: bool, unit_column: str | None) -> list[Statement]:
+    """The statement of the release that training starts from, if it starts from one.
+
+    Nothing in a release says which data it saw, so a parent always counts as having seen this data.
+    """
+    source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
+    if not source or not private:
+        return []
+    path = Path(source).expanduser() / STATEMENT
+    if not path.is_file():
+        return []
+    parent = read_json(path)
+    if not parent.get("guarantee", True):
+        raise OptionError(
+            f"The model in {source} was trained without a guarantee, and a model started from it would leak "
+            f"what it learned. Start from a release. If its data was public, copy the folder without {STATEMENT}."
+        )
+    if (parent["unit_column"] or "").casefold() != (unit_column or "").casefold():
+        raise OptionError(
+            f"The model in {source} has the privacy unit {parent['unit_column'] or 'image'!r}, unlike this run, "
+            "so their epsilons can't be added. Use the same --unit. If no person is in both data sets, copy "
+            f"the folder without {STATEMENT}."
+        )
+    return [parent]

@@ -1,0 +1,1 @@
+"""The private step and the probe, shared by one site and many."""
