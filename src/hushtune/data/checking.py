@@ -1,0 +1,91 @@
+"""Decode every listed image once, and keep those that can be used."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from hushtune import console
+from hushtune.data.columns import match_column, no_such_column
+from hushtune.data.faults import BadImage
+from hushtune.data.listing import Items, Listing
+from hushtune.data.sources import digest_of, picture_of
+from hushtune.options.data import DataOptions
+
+_ROWS_A_BLOCK = 64
+# Under this time an image, threads only queue for the interpreter's lock.
+_SECONDS_WORTH_THREADS = 1e-3
+
+
+@dataclass(frozen=True)
+class _Facts:
+    digest: bytes
+    size: tuple[int, int]
+    mode: str
+    fields: Mapping[str, str]
+
+
+@dataclass
+class Checked:
+    """What decoding a listing showed. Its columns are the listing's, and the fields of DICOM headers."""
+
+    columns: dict[str, Sequence[str]]
+    digests: dict[int, bytes] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    modes: Counter[str] = field(default_factory=Counter)
+
+
+def check_images(listing: Listing, options: DataOptions, needs_unit: bool) -> Checked:
+    checked = Checked(dict(listing.columns))
+    checked.faults = {row: listing.faults[row] for row in listing.rows if row in listing.faults}
+    rows = [row for row in listing.rows if row not in checked.faults]
+    headers: dict[str, list[str]] = {}
+    with console.progress("Checking images", len(rows)) as advance:
+        for row, facts in zip(rows, _examine_all(listing.items, rows, options), strict=True):
+            advance()
+            if isinstance(facts, str):
+                checked.faults[row] = facts
+                continue
+            checked.digests[row] = facts.digest
+            checked.sizes[facts.size] += 1
+            checked.modes[facts.mode] += 1
+            for name, value in facts.fields.items():
+                if name not in headers:
+                    headers[name] = [""] * len(listing.labels)
+                    if not match_column(listing.columns, name):
+                        checked.columns[name] = headers[name]
+                headers[name][row] = value
+            # A misspelt --unit is told now, not after an hour of decoding.
+            if needs_unit and len(checked.digests) == min(len(rows), _ROWS_A_BLOCK):
+                require_unit(checked, options)
+    return checked
+
+
+def require_unit(checked: Checked, options: DataOptions) -> None:
+    if options.unit is not None and not match_column(checked.columns, options.unit):
+        raise no_such_column(checked.columns, options.unit)
+
+
+def _examine(items: Items, options: DataOptions, row: int) -> _Facts | str:
+    try:
+        stored = items.fetch(row)
+        # A JPEG at an eighth of its size still has all of its bytes decoded.
+        decoded = picture_of(stored, options.max_pixels, at_least=1, field=options.unit)
+    except BadImage as error:
+        return str(error)
+    return _Facts(digest_of(stored), decoded.size, decoded.mode, decoded.fields)
+
+
+def _examine_all(items: Items, rows: Sequence[int], options: DataOptions) -> Iterator[_Facts | str]:
+    examine = partial(_examine, items, options)
+    threaded = False
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(rows), _ROWS_A_BLOCK):
+            block, began = rows[start : start + _ROWS_A_BLOCK], time.process_time()
+            results = list(pool.map(examine, block) if threaded else map(examine, block))
+            threaded = time.process_time() - began > _SECONDS_WORTH_THREADS * len(block)
+            yield from results

@@ -1,0 +1,91 @@
+"""Folders of image files, and class folders."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from hushtune import console
+from hushtune.data.decoding import HEAD_BYTES, looks_like_image
+from hushtune.data.faults import check_limit, counted, quoted
+from hushtune.data.listing import Listing
+from hushtune.data.sources import Files
+from hushtune.data.trees import DISK, Tree, walk
+from hushtune.errors import DataError
+from hushtune.options.data import DataOptions
+
+SUBFOLDER = "subfolder"
+# The last two lines can't be decoded. They count as images, so that the user hears why they are left out.
+IMAGE_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|a?png|tiff?|bmp|dib|gif|webp|p[bgpn]m|jp2|j2k|avif|dcm|dicom|dic|ima"
+    r"|heic|heif|jxl|dng|cr[23]|nef|arw|svs|ndpi"
+    r"|nii|nii\.gz|nrrd|mha)$",
+    re.IGNORECASE,
+)
+
+
+def is_image(tree: Tree, path: str) -> bool:
+    """By the suffix, or by the content where there is none: DICOM files are often called IM0001."""
+    if IMAGE_SUFFIX.search(path[-8:]):
+        return True
+    if re.fullmatch(r"\.[a-z]\w{0,7}~?", posixpath.splitext(path)[1].lower()) or not tree.is_file(path):
+        return False
+    try:
+        with tree.open(path) as stream:
+            return looks_like_image(stream.read(HEAD_BYTES))
+    except Exception:  # It may be an image, so let the check report it.
+        return True
+
+
+def images_under(tree: Tree, folder: str, **depth: int) -> Iterator[str]:
+    return (path for path in walk(tree, folder, **depth) if is_image(tree, path))
+
+
+def holds_images(tree: Tree, folder: str, **depth: int) -> bool:
+    return any(images_under(tree, folder, **depth))
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The given files, and the images under the given folders, each folder's in sorted order."""
+    found: list[Path] = []
+    for path in (Path(os.path.expanduser(given)) for given in paths):
+        if os.path.isfile(path):
+            found.append(path)
+        elif not os.path.isdir(path):
+            raise DataError(f"There is no file or folder {path}. Check the path.")
+        elif inside := sorted(map(Path, images_under(DISK, path.as_posix()))):
+            found += inside
+        else:
+            raise DataError(f"{path} holds no images. Give image files, or a folder of them.")
+    return found
+
+
+def list_class_folders(tree: Tree, folder: str, options: DataOptions) -> Listing:
+    """An image's class is the first folder on its path, and the next one is the column ``subfolder``."""
+    depth, start = options.class_depth, len(posixpath.join(folder, ""))
+    found = list(islice(images_under(tree, folder), options.max_rows + 1))
+    check_limit(options, "max_rows", len(found), f"{tree.name(folder)} holds too many images")
+    paths, labels, subfolders, loose = [], [], [], []
+    shared: dict[str, str] = {}
+    for path in found:
+        *parts, name = path[start:].split("/")
+        if not parts:
+            loose.append(name)
+            continue
+        label, subfolder = "/".join(parts[:depth]), "".join(parts[depth : depth + 1])
+        paths.append(path)
+        labels.append(shared.setdefault(label, label))
+        subfolders.append(shared.setdefault(subfolder, subfolder))
+    if loose and paths:
+        console.warn(
+            f"Left out {counted(len(loose), 'image')} in {tree.name(folder)} that no class folder holds: "
+            f"{quoted(loose, 5)}."
+        )
+    elif loose:
+        paths, labels = found, [""] * len(found)
+    listing = Listing(Files(tree, paths, options.max_pixels), range(len(paths)), labels)
+    if any(subfolders):
+        listing.columns[SUBFOLDER] = subfolders
+    return listing

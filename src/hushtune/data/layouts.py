@@ -1,0 +1,181 @@
+"""Tell what a path holds, and hand it to its reader."""
+
+import os
+import posixpath
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hushtune import console
+from hushtune.data.arrays import IDX_NAME, idx_splits, npz_splits
+from hushtune.data.columns import label_key
+from hushtune.data.datasets import dataset_splits
+from hushtune.data.faults import quoted
+from hushtune.data.folders import IMAGE_SUFFIX, holds_images, list_class_folders
+from hushtune.data.headers import NoHeader, choose_label_column, choose_path_column
+from hushtune.data.listing import UNSPLIT, Listing, Splits, split_mentioned, split_named
+from hushtune.data.manifests import manifest_splits
+from hushtune.data.tables import TABLE_SUFFIXES, Table, read_tables
+from hushtune.data.trees import DISK, Tree, locate, walk
+from hushtune.errors import DataError
+from hushtune.options.data import DataOptions
+
+_KINDS = "class folders, a manifest (CSV, TSV, JSONL, xlsx or Parquet), a zip, IDX files or an .npz file"
+_PREDICTIONS = ["path", "label", "probability"]
+
+
+def dataset_name(path: str | os.PathLike[str]) -> str:
+    """The ledger's default name for data: its resolved path, which a root shares with its training part."""
+    resolved = Path(os.path.realpath(os.path.expanduser(path)))
+    if IDX_NAME.fullmatch(resolved.name):
+        is_part = split_mentioned(resolved.name) == "train"
+    else:
+        is_part = split_named(resolved.name) == "train"
+    return str(resolved.parent if is_part else resolved)
+
+
+def open_splits(data: Any, options: DataOptions, classes: Collection[str] = ()) -> Splits:
+    """The splits of a path or a Dataset. A folder named after one of ``classes`` is a class folder."""
+    if not isinstance(data, str | os.PathLike):
+        return dataset_splits(data, options)
+    tree, path = locate(Path(data), options)
+    if tree.is_file(path):
+        return _file_splits(tree, path, options)
+    return _folder_splits(tree, path, options, {label_key(name) for name in classes})
+
+
+def _file_splits(tree: Tree, path: str, options: DataOptions) -> Splits:
+    folder, name = posixpath.split(path)
+    if IDX_NAME.fullmatch(name):
+        return idx_splits(tree, folder, options, only=name)
+    if name.lower().endswith(".npz"):
+        return npz_splits(tree, path, options)
+    if name.lower().endswith((".tar", ".gz", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zip")):
+        raise DataError(f"Can't read {tree.name(path)} in place. Unpack it, and give the result.")
+    if IMAGE_SUFFIX.search(name) or name.lower().endswith((".npy", ".json", ".h5", ".pt", ".pkl", ".mat")):
+        raise DataError(f"Can't read labelled images from {tree.name(path)}. Give {_KINDS}.")
+    return manifest_splits(tree, folder, read_tables(tree, path, options), options)
+
+
+def _folder_splits(
+    tree: Tree, folder: str, options: DataOptions, classes: set[str], top: bool = True
+) -> Splits:
+    folders, files = tree.children(folder)
+    if splits := idx_splits(tree, folder, options):
+        return splits
+    tables, refusal = _manifests_in(tree, folder, files, options)
+    if tables:
+        return manifest_splits(tree, folder, tables, options)
+    inner = {name: posixpath.join(folder, name) for name in folders}
+    filled = [name for name in folders if holds_images(tree, inner[name])]
+    if not filled and not holds_images(tree, folder, depth=0):
+        packs = [name for name in files if name.lower().endswith(".npz")]
+        if len(packs) == 1:
+            return npz_splits(tree, posixpath.join(folder, packs[0]), options)
+        filled = [name for name in folders if any(map(_is_pack, walk(tree, inner[name], 2)))]
+        if not filled or (len(filled) > 1 and not all(map(split_named, filled))):
+            raise refusal or DataError(f"Found no images in {tree.name(folder)}. Give {_KINDS}.")
+    if top and (parts := _split_folders(tree, {name: inner[name] for name in filled}, classes)):
+        return {split: partial(_list_split, tree, part, options, classes) for split, part in parts.items()}
+    if len(filled) == 1 and label_key(filled[0]) not in classes:
+        only = inner[filled[0]]
+        wraps = top or filled[0].lower() in ("images", "data", posixpath.basename(folder).lower())
+        if wraps and (not holds_images(tree, only, depth=0) or any(map(_is_pack, tree.children(only)[1]))):
+            return _folder_splits(tree, only, options, classes, top)
+        if refusal and top:  # One folder of images beside a table: the labels were meant to be in the table.
+            raise refusal
+    if not filled and top:
+        raise refusal or DataError(
+            f"The images in {tree.name(folder)} have no labels. Sort them into one folder a class, or list "
+            "them in a manifest with the columns path and label."
+        )
+    return {UNSPLIT: partial(list_class_folders, tree, folder, options)}
+
+
+def _is_pack(path: str) -> bool:
+    name = posixpath.basename(path)
+    return name.lower().endswith((*TABLE_SUFFIXES, ".npz")) or IDX_NAME.fullmatch(name) is not None
+
+
+def _list_split(tree: Tree, folder: str, options: DataOptions, classes: set[str]) -> Listing:
+    splits = _folder_splits(tree, folder, options, classes, top=False)
+    if len(splits) > 1:
+        raise DataError(f"{tree.name(folder)} has splits of its own. Give that folder itself.")
+    return next(iter(splits.values()))()
+
+
+def _split_folders(tree: Tree, folders: dict[str, str], classes: set[str]) -> dict[str, str]:
+    """The folders that are splits. Classes may be called train or valid too, as in CIFAR-100."""
+    named = {name: split for name in folders if (split := split_named(name))}
+    others = [name for name in folders if name not in named]
+
+    def has_labels(name: str) -> bool:
+        path = folders[name]
+        return not holds_images(tree, path, depth=0) or any(map(_is_pack, tree.children(path)[1]))
+
+    if not named or (
+        classes and all(label_key(name) in classes for name in named) and not any(map(has_labels, named))
+    ):
+        return {}
+    if others:
+        train = next((name for name, split in named.items() if split == "train"), None)
+        if train is None or not has_labels(train):
+            return {}
+        inside = set(tree.children(folders[train])[0])
+        alike = [n for n in others if has_labels(n) and not inside & set(tree.children(folders[n])[0])]
+        if len(named) == 1 and alike == others:
+            return {}
+        console.warn(f"Left out the folders {quoted(others)}, which are not called train, val or test.")
+    if len(set(named.values())) < len(named):
+        raise DataError(f"Two of the folders {quoted(named)} stand for the same split. Rename or join them.")
+    return {split: folders[name] for name, split in named.items()}
+
+
+def _manifests_in(
+    tree: Tree, folder: str, files: list[str], options: DataOptions
+) -> tuple[list[Table], DataError | None]:
+    """The tables in a folder that list images with labels, and why another table there was not taken."""
+    found: dict[str, list[Table]] = {}
+    refusal = None
+    for name in files:
+        path = posixpath.join(folder, name)
+        if (
+            not name.lower().endswith(TABLE_SUFFIXES)
+            or "submission" in name.lower()
+            or not tree.is_file(path)
+        ):
+            continue
+        try:
+            tables = read_tables(tree, path, options)
+            choose_label_column(tables[0].columns, tables[0].name, options)
+            if not tables[0].image_column:
+                choose_path_column(tables[0].columns, tables[0].name, options)
+        except NoHeader as error:
+            refusal = refusal or error
+            continue
+        if list(tables[0].columns) != _PREDICTIONS and _lists_images(tree, folder, tables[0], options):
+            found[name] = tables
+    splits = {name: split_mentioned(name) for name in found}
+    shards = all(name.lower().endswith(".parquet") and any(map(str.isdigit, name)) for name in found)
+    if len(found) > 1 and not shards and (None in splits.values() or len(set(splits.values())) < len(found)):
+        raise DataError(f"{tree.name(folder)} holds the manifests {quoted(found)}. Give the path of one.")
+    for name, tables in found.items():
+        for table in tables:
+            table.split = table.split or splits[name]
+    if found and tree is DISK:
+        console.note(f"Reading {quoted(found, 3)} in {tree.name(folder)}.")
+    return [table for tables in found.values() for table in tables], refusal
+
+
+def _lists_images(tree: Tree, folder: str, table: Table, options: DataOptions) -> bool:
+    """Beside class folders, a table of ids and labels may be about something else, such as the classes."""
+    if table.image_column or options.image_folder or options.path_column:
+        return True
+    cells = table.columns[choose_path_column(table.columns, table.name, options)][:100]
+    if any(IMAGE_SUFFIX.search(cell.strip()) for cell in cells):
+        return True
+    ids = {label_key(posixpath.basename(cell.replace("\\", "/"))) for cell in cells}
+    return any(
+        label_key(IMAGE_SUFFIX.sub("", posixpath.basename(path))) in ids for path in walk(tree, folder, 4)
+    )

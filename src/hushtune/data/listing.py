@@ -1,0 +1,69 @@
+"""What a reader finds: images and labels that are not checked yet."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+from PIL import Image
+
+Stored = bytes | NDArray[Any] | Image.Image
+
+UNSPLIT = "all"
+_SPLITS = {
+    "train": ("train", "training", "trn"),
+    "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation"),
+    "test": ("test", "testing", "tst", "t10k", "holdout"),
+}
+_SPLIT_WORDS = {word: split for split, words in _SPLITS.items() for word in words}
+
+
+def split_named(name: str) -> str | None:
+    """The split that a folder's name or a cell stands for, as 'Training_set' does for train."""
+    word = re.sub(r"[ _-]?(set|data|images|split)$", "", name.strip().lower())
+    return _SPLIT_WORDS.get(word)
+
+
+def split_mentioned(file_name: str) -> str | None:
+    """The one split that is a word of a file's name, as in 'train-00000-of-00002.parquet'."""
+    found = {_SPLIT_WORDS.get(word) for word in re.split(r"[^a-z0-9]+", file_name.lower())} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An image or row that can't be used. Both fields are private."""
+
+    path: str
+    reason: str
+
+
+class Items(Protocol):
+    """Images as they are stored. They may be fetched from several threads."""
+
+    def fetch(self, row: int) -> Stored:
+        """A file's bytes, an array or a loaded picture. Raises BadImage."""
+
+    def name(self, row: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One split. ``labels`` and each column have an entry for every row of ``items``, listed or not."""
+
+    items: Items
+    rows: Sequence[int]
+    labels: Sequence[str]
+    columns: dict[str, Sequence[str]] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)
+    # Whether labels were stored as integers, and the names that the data itself gives to those.
+    numbered: bool = False
+    label_names: Sequence[str] | None = None
+
+    def only(self, rows: Sequence[int]) -> "Listing":
+        return replace(self, rows=rows)
+
+
+# Splits are read on demand: scoring a model needn't unpack the training images.
+Splits = dict[str, Callable[[], Listing]]

@@ -1,0 +1,107 @@
+"""Manifests: tables with one image a row."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from hushtune.data.columns import header_key, tidy
+from hushtune.data.faults import check_limit
+from hushtune.data.finder import Finder
+from hushtune.data.headers import choose_label_column, choose_path_column, choose_split_column
+from hushtune.data.listing import UNSPLIT, Items, Listing, Splits, split_named
+from hushtune.data.sources import Files
+from hushtune.data.spool import Spool
+from hushtune.data.tables import Table
+from hushtune.data.trees import Tree, locate
+from hushtune.errors import DataError
+from hushtune.options.data import DataOptions
+
+
+class _ManifestFiles:
+    """The files of several tables. A row with no file is called by its place in its table."""
+
+    def __init__(self, files: Files, unnamed: dict[int, str]):
+        self.fetch, self._files, self._unnamed = files.fetch, files, unnamed
+
+    def name(self, row: int) -> str:
+        return self._unnamed.get(row) or self._files.name(row)
+
+
+def manifest_splits(tree: Tree, folder: str, tables: Sequence[Table], options: DataOptions) -> Splits:
+    """The rows of the tables, which lie in ``folder``, by split."""
+    if options.image_folder is not None:
+        tree, folder = locate(options.image_folder, options)
+    finder = Finder(tree, folder, options.max_rows)
+    check_limit(options, "max_rows", sum(len(t.lines) for t in tables), f"{tables[0].name} has too many rows")
+    paths: list[str] = []
+    unnamed: dict[int, str] = {}
+    embedded: dict[int, tuple[Spool, int]] = {}
+    splits = [row_splits(table, options) for table in tables]
+    for table, table_splits in zip(tables, splits, strict=True):
+        choose_label_column(table.columns, table.name, options)
+        cells = table.columns[table.image_column or choose_path_column(table.columns, table.name, options)]
+        cells = ["" if row in table.embedded else cell for row, cell in enumerate(cells)]
+        found, faults = finder.find_all(cells, table_splits)
+        table.faults = faults | table.faults
+        for row, cell in enumerate(cells):
+            if row in table.embedded:
+                embedded[len(paths) + row] = table.embedded[row]
+            elif not tidy(cell):
+                table.faults.setdefault(row, "the row names no image: fill in its path")
+            if row in table.faults or row in table.embedded:
+                named = f" ({posixpath.basename(cell)})" if tidy(cell) else ""
+                unnamed[len(paths) + row] = f"{table.name}, row {table.lines[row]}{named}"
+        paths += found
+    items = _ManifestFiles(Files(tree, paths, options.max_pixels, embedded), unnamed)
+    return table_splits_of(items, tables, [split for part in splits for split in part], options)
+
+
+def row_splits(table: Table, options: DataOptions) -> list[str]:
+    """Each row's split. A row with an unknown one gets a fault, and is listed with the training rows."""
+    column = choose_split_column(table.columns, table.name, options)
+    if column is None:
+        return [table.split or UNSPLIT] * len(table.lines)
+    meanings = {value: split_named(tidy(value)) for value in set(table.columns[column])}
+    for row, value in enumerate(table.columns[column]):
+        if not meanings[value]:
+            table.faults.setdefault(row, f"its {column!r} is {value!r}: write train, val or test")
+    return [meanings[value] or "train" for value in table.columns[column]]
+
+
+def table_splits_of(
+    items: Items, tables: Sequence[Table], splits: Sequence[str], options: DataOptions
+) -> Splits:
+    """Join the tables end to end, as the rows of ``items``, and part them by ``splits``."""
+    if not splits:
+        raise DataError(f"{tables[0].name} has no rows under its header. List one image a row.")
+    labels: list[str] = []
+    faults: dict[int, str] = {}
+    columns: dict[str, list[str]] = {}
+    spellings: dict[str, str] = {}
+    label_names = None
+    for table in tables:
+        start, column = len(labels), choose_label_column(table.columns, table.name, options)
+        if column in table.plural:
+            raise DataError(
+                f"The column {column!r} of {table.name} has several labels an image, and hushtune needs one. "
+                "Add a column with one, and name it with --label-column."
+            )
+        names = table.label_names.get(column)
+        if start and names != label_names:
+            raise DataError(f"{table.name} and {tables[0].name} number their classes differently. Join them.")
+        label_names = names
+        labels += table.columns[column]
+        faults |= {start + row: reason for row, reason in table.faults.items()}
+        for name, cells in table.columns.items():
+            joined = columns.setdefault(spellings.get(header_key(name), name), [])
+            joined += [""] * (start - len(joined)) + [tidy(cell) for cell in cells]
+        spellings = {header_key(name): name for name in columns}
+    padded: dict[str, Sequence[str]] = {
+        name: cells + [""] * (len(labels) - len(cells)) for name, cells in columns.items()
+    }
+    listing = Listing(items, (), labels, padded, faults, label_names is not None, label_names)
+    rows: dict[str, list[int]] = defaultdict(list)
+    for row, split in enumerate(splits):
+        rows[split].append(row)
+    return {split: partial(listing.only, chosen) for split, chosen in rows.items()}
