@@ -1,0 +1,207 @@
+"""The sum of clipped per-unit gradients, over a batch of any size."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushtune import console
+from hushtune.clipping.batches import (
+    Batch,
+    count_examples,
+    form_of,
+    map_tensors,
+    number_units,
+    take,
+    units_by_size,
+)
+from hushtune.clipping.gradients import squared_norms
+from hushtune.clipping.objective import LossFunction, Objective
+from hushtune.clipping.preflight import Clearance, preflight
+from hushtune.clipping.sandbox import changed_state
+from hushtune.clipping.survey import NoFastPath
+from hushtune.clipping.tape import Tape
+from hushtune.errors import ModelError, OptionError
+from hushtune.privacy.mechanism import ClippedSum
+
+Load = Callable[[Tensor], Batch]
+
+_CPU_BYTES = 1 << 30
+_MOST_EXAMPLES = 4096
+# A unit whose squared norm is less certain than this, as a share, has its gradient formed and measured directly.
+_MOST_DOUBT = 1e-3
+
+
+class Clipper:
+    """Sums each unit's gradient after clipping it to ``max_grad_norm``. It adds no noise.
+
+    A unit's gradient is the mean over its examples, and counts as zero unless it is finite. Each unit's term
+    depends on that unit alone and has a norm of at most ``max_grad_norm``, which is thus the sum's sensitivity.
+
+    ``loss_fn(model output, targets)`` returns one loss per example. The parameters are those that require a
+    gradient when the clipper is made.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, max_grad_norm: float = 1.0) -> None:
+        if not isinstance(model, nn.Module) or not callable(loss_fn):
+            raise ModelError(
+                "Clipper takes a torch.nn.Module, and then a function that gives one loss per example."
+            )
+        if not isinstance(max_grad_norm, Real) or not max_grad_norm > 0:
+            raise OptionError(f"max_grad_norm is {max_grad_norm!r}. Give a number above 0, such as 1.0.")
+        self._objective = Objective(model, loss_fn)
+        self._bound = float(max_grad_norm)
+        self._clearances: dict[Hashable, Clearance] = {}
+        self._latest: Clearance | None = None
+        self.micro_batch_size: int | None = None
+        """The most examples in one pass. By default, as many as memory allows. It never changes the result."""
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return self._objective.parameters
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._bound
+
+    @property
+    def slow_reason(self) -> str | None:
+        """Why the latest preflight chose to run examples one at a time, if it did."""
+        return self._latest.reason or None if self._latest else None
+
+    def __call__(
+        self, inputs: Any, targets: Any, units: Iterable[Hashable] | None = None
+    ) -> dict[str, Tensor]:
+        """``inputs`` is a tensor, a tuple of arguments or a mapping of keywords. ``units`` has an id for each example."""
+        batch = (inputs, targets)
+        count = count_examples(batch)
+        numbers = count if units is None else number_units(units, count)
+        self.preflight(inputs, targets)
+        return self._objective.split(
+            self.clipped_sum(lambda positions: take(batch, positions), numbers).vector
+        )
+
+    def preflight(self, inputs: Any, targets: Any) -> None:
+        """Check the model on made-up examples of the same shapes and dtypes, unless that has been done."""
+        with self._objective.differentiable():
+            self._clear((inputs, targets))
+
+    def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
+        """``units`` has each example's unit, or is a number of one-example units. ``load`` fetches examples by position."""
+        with self._objective.differentiable(), self._buffers_unchanged():
+            vector, totals = self._objective.zeros()
+            for members in units_by_size(units):
+                if self._latest is None:
+                    self._clear(self._fetch(load, members[0, :1]))
+                fitting = max(1, self._capacity() // members.shape[1])
+                for some in members.tensor_split(math.ceil(len(members) / fitting)):
+                    for unit in self._add_together(totals, load, some):
+                        self._add_alone(vector, load, unit)
+        return ClippedSum(vector, self._bound)
+
+    def _clear(self, batch: Batch) -> Clearance:
+        objective = self._objective
+        modes = tuple(module.training for module in objective.modules.values())
+        key = (
+            form_of(batch),
+            modes,
+            objective.device,
+            objective.dtype,
+            torch.is_autocast_enabled(objective.device.type),
+        )
+        if key not in self._clearances:
+            like = map_tensors(
+                lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch
+            )
+            self._clearances[key] = preflight(objective, like, compare=math.isfinite(self._bound))
+            if reason := self._clearances[key].reason:
+                console.warn(
+                    f"This model is clipped one example at a time, which is exact but slow: {reason}."
+                )
+        self._latest = self._clearances[key]
+        return self._latest
+
+    def _capacity(self) -> int:
+        assert self._latest is not None
+        if self._latest.route is None:
+            return 1
+        device = self._objective.device
+        memory = (
+            torch.cuda.get_device_properties(device).total_memory // 3
+            if device.type == "cuda"
+            else _CPU_BYTES
+        )
+        return self.micro_batch_size or max(1, min(_MOST_EXAMPLES, memory // self._latest.example_bytes))
+
+    def _fetch(self, load: Load, positions: Tensor) -> Batch:
+        device = self._objective.device
+        return map_tensors(lambda tensor: tensor.detach().to(device), tuple(load(positions)))
+
+    def _add_together(self, totals: dict[str, Tensor], load: Load, members: Tensor) -> Tensor:
+        """Add the units that one pass can settle, and return the others."""
+        if len(members) == 1:
+            return members
+        batch = self._fetch(load, members.flatten())
+        route = self._clear(batch).route
+        if route is None:
+            return members
+        if math.isinf(self._bound):
+            return self._add_unclipped(totals, batch, members)
+        try:
+            tape = Tape(self._objective, route, batch, len(members))
+        except NoFastPath:
+            return members
+        settled = tape.squares.isfinite() & (
+            tape.doubt <= _MOST_DOUBT * tape.squares.clamp(min=self._bound**2)
+        )
+        factors = (self._bound * tape.squares.rsqrt()).clamp_(max=1)
+        unsettled = ~settled.cpu()  # The one wait for the device in a micro-batch.
+        tape.add_to(totals, factors, ~settled if unsettled.any() else None)
+        return members[unsettled]
+
+    def _add_unclipped(self, totals: dict[str, Tensor], batch: Batch, members: Tensor) -> Tensor:
+        weights = torch.full((members.numel(),), 1 / members.shape[1], dtype=torch.float64)
+        gradients = self._objective.gradients(self._objective.losses(batch), weights)
+        if not sum((gradient.sum() for gradient in gradients.values()), torch.zeros(())).isfinite():
+            return members
+        for name, gradient in gradients.items():
+            totals[name].add_(gradient)
+        return members[:0]
+
+    def _add_alone(self, vector: Tensor, load: Load, unit: Tensor) -> None:
+        """The exact path for one unit of any size: its ordinary gradient, gathered in pieces and clipped once."""
+        mean, parts = self._objective.zeros()
+        pending = list(unit.split(self._capacity()))
+        while pending:
+            positions = pending.pop()
+            batch = self._fetch(load, positions)
+            if self._clear(batch).route is None and len(positions) > 1:
+                pending += positions.split(1)
+                continue
+            weights = torch.full((len(positions),), 1 / len(unit), dtype=torch.float64)
+            for name, gradient in self._objective.gradients(self._objective.losses(batch), weights).items():
+                parts[name].add_(gradient)
+        norm = math.sqrt(squared_norms(mean[None]))
+        if math.isinf(norm) and mean.isfinite().all():  # Only the squares overflowed.
+            largest = mean.abs().max()
+            norm = float(largest) * math.sqrt(squared_norms(mean[None] / largest))
+        if math.isfinite(norm):
+            vector.add_(mean, alpha=self._bound / norm if norm > self._bound else 1.0)
+
+    @contextmanager
+    def _buffers_unchanged(self) -> Iterator[None]:
+        """The preflight can't see an update that only real data sets off."""
+        before = [
+            (f"{prefix}.{name}".lstrip("."), module._buffers, name, buffer, buffer._version)
+            for prefix, module in self._objective.modules.items()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+        yield
+        for path, buffers, name, buffer, version in before:
+            if buffers[name] is not buffer or buffer._version != version:
+                raise changed_state(path)

@@ -1,0 +1,142 @@
+"""One parameter's gradient for each unit of a micro-batch, in whichever form is cheapest to measure and to sum."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
+_COST_OF_STORING = 48
+# A generous multiple of the rounding error of a long dot product.
+_ROUNDING = 32
+
+
+class Gradients(ABC):
+    doubt: Tensor | None = None
+    """After `squares`: how far rounding may have lowered each of them, where terms can cancel."""
+
+    @abstractmethod
+    def formed(self) -> Tensor:
+        """The gradients themselves, one unit after another along dimension 0."""
+
+    @abstractmethod
+    def squares(self) -> Tensor:
+        """Each unit's squared norm."""
+
+    @abstractmethod
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        """Add the sum over units of factor times gradient."""
+
+    @abstractmethod
+    def drop(self, units: Tensor) -> None:
+        """Zero the units of a mask, since a factor of zero doesn't remove a NaN."""
+
+    def _squares_from_grams(self, left: Tensor, right: Tensor) -> Tensor:
+        """‖Σₜ lₜrₜᵀ‖² = Σₛₜ (lₛ·lₜ)(rₛ·rₜ). Overwrites ``left``."""
+        terms = left.mul_(right).flatten(1)
+        squares = terms.sum(1)
+        self.doubt = terms.abs_().sum(1).mul_(_ROUNDING * torch.finfo(terms.dtype).eps)
+        return squares
+
+
+def without(units: Tensor, values: Tensor) -> Tensor:
+    return values.masked_fill(units.view(-1, *[1] * (values.ndim - 1)), 0)
+
+
+def gram(rows: Tensor) -> Tensor:
+    return torch.bmm(rows, rows.mT)
+
+
+def gram_is_cheaper(gram_cost: int, weights: int) -> bool:
+    """Either way costs one product for the weight gradient. Beside it stand the Gram matrices, or the storing."""
+    return gram_cost < _COST_OF_STORING * weights
+
+
+class Formed(Gradients):
+    """Explicit gradients. ``arrange`` turns their last dimensions into the parameter's order, where they differ."""
+
+    def __init__(self, values: Tensor, arrange: Callable[[Tensor], Tensor] = lambda values: values) -> None:
+        self.values, self.arrange = values.contiguous(), arrange
+
+    def formed(self) -> Tensor:
+        return self.arrange(self.values)
+
+    def squares(self) -> Tensor:
+        return squared_norms(self.values.view(len(self.values), -1))
+
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        summed = factors @ self.values.view(len(factors), -1)
+        total.add_(self.arrange(summed.view(self.values.shape[1:])).reshape(total.shape))
+
+    def drop(self, units: Tensor) -> None:
+        self.values = without(units, self.values)
+
+
+def squared_norms(rows: Tensor, block: int = 4096) -> Tensor:
+    """Summed in blocks: one running float32 sum over millions of squares comes out too low."""
+    whole = rows.shape[1] // block * block
+    squares = torch.linalg.vector_norm(rows[:, whole:], dim=1).square_()
+    if whole:
+        squares += torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, block)), dim=2).square_().sum(1)
+    return squares
+
+
+class Outer(Gradients):
+    """A matrix's gradients as ``leftᵀ right``, both of shape (units, positions, features), never multiplied out."""
+
+    def __init__(self, left: Tensor, right: Tensor, right_gram: Callable[[Tensor], Tensor] = gram) -> None:
+        self.left, self.right, self.right_gram = left, right, right_gram
+
+    def cheapest(self) -> Gradients:
+        positions, rows, columns = *self.left.shape[1:], self.right.shape[2]
+        if positions == 1 or gram_is_cheaper(positions**2 * (rows + columns), rows * columns):
+            return self
+        return Formed(self.formed())
+
+    def formed(self) -> Tensor:
+        return torch.bmm(self.left.mT, self.right)
+
+    def squares(self) -> Tensor:
+        if self.left.shape[1] == 1:
+            return squared_norms(self.left[:, 0]) * squared_norms(self.right[:, 0])
+        return self._squares_from_grams(gram(self.left), self.right_gram(self.right))
+
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        left, right = self.left, self.right
+        if left.shape[2] <= right.shape[2]:
+            left = left * factors[:, None, None]
+        else:
+            right = right * factors[:, None, None]
+        total.view(left.shape[2], -1).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+    def drop(self, units: Tensor) -> None:
+        self.left, self.right = without(units, self.left), without(units, self.right)
+
+
+class Lookups(Gradients):
+    """An embedding table's gradients, as the rows (units, positions, features) that go to ``ids``."""
+
+    def __init__(self, ids: Tensor, rows: Tensor, table_rows: int) -> None:
+        self.ids, self.rows, self.table_rows = ids, rows, table_rows
+
+    def formed(self) -> Tensor:
+        return self._gather(self.ids, self.table_rows)
+
+    def squares(self) -> Tensor:
+        # Renumbered within its unit, an id needs a table no longer than the unit.
+        ids, order = self.ids.sort(dim=1)
+        ranks = (ids.diff(dim=1, prepend=ids[:, :1]) != 0).cumsum(1)
+        return squared_norms(
+            self._gather(torch.empty_like(ranks).scatter_(1, order, ranks), ids.shape[1]).flatten(1)
+        )
+
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        total.index_add_(0, self.ids.flatten(), (self.rows * factors[:, None, None]).flatten(0, 1))
+
+    def drop(self, units: Tensor) -> None:
+        self.rows = without(units, self.rows)
+
+    def _gather(self, ids: Tensor, length: int) -> Tensor:
+        table = self.rows.new_zeros(len(ids), length, self.rows.shape[2])
+        return table.scatter_add_(1, ids[:, :, None].expand_as(self.rows), self.rows)

@@ -1,0 +1,114 @@
+"""A model and its loss, as a function from examples to losses that leaves no trace in the model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hushtune.clipping.batches import Batch, count_examples, take
+from hushtune.errors import ModelError
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+class Objective:
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.modules = dict(model.named_modules())
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.needs_pairs = False
+        """Whether the model fails on a batch of one, as those that call ``squeeze()`` do."""
+        self._batch_norms = [module for module in self.modules.values() if isinstance(module, _BatchNorm)]
+        self._refuse_the_unclippable()
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of norms and sums: never less than float32."""
+        wide = any(value.dtype == torch.float64 for value in self.parameters.values())
+        return torch.float64 if wide else torch.float32
+
+    def zeros(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """A flat vector with an entry for each trainable weight, and its part for each parameter."""
+        size = sum(value.numel() for value in self.parameters.values())
+        vector = torch.zeros(size, dtype=self.dtype, device=self.device)
+        return vector, self.split(vector)
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = vector.split([value.numel() for value in self.parameters.values()])
+        return {
+            name: part.view(value.shape)
+            for (name, value), part in zip(self.parameters.items(), parts, strict=True)
+        }
+
+    def losses(self, batch: Batch) -> Tensor:
+        count = count_examples(batch)
+        if count == 1 and self.needs_pairs:
+            return self.losses(take(batch, torch.zeros(2, dtype=torch.int64)))[:1]
+        inputs, targets = batch
+        if isinstance(inputs, Mapping):
+            output = self.model(**inputs)
+        else:
+            output = self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
+        losses = self.loss_fn(output, targets)
+        if not isinstance(losses, Tensor) or losses.numel() != count or (count > 1 and len(losses) != count):
+            found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+            raise ModelError(
+                f"loss_fn must return one loss per example, but for {count} examples it returned {found}. "
+                'Use reduction="none", and average over every dimension but the first.'
+            )
+        return losses.reshape(count)
+
+    def gradients(self, losses: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        """The ordinary gradient of ``losses @ weights``, for the parameters that have one."""
+        if not losses.requires_grad:
+            return {}
+        with torch.autocast(self.device.type, enabled=False):
+            found = torch.autograd.grad(
+                losses, list(self.parameters.values()), weights.to(losses), allow_unused=True
+            )
+        pairs = zip(self.parameters, found, strict=True)
+        return {name: value.to_dense() for name, value in pairs if value is not None}
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Switch gradients on, and make each BatchNorm the affine map of its running statistics."""
+        modes = [module.training for module in self._batch_norms]
+        cached = torch.is_autocast_cache_enabled()
+        try:
+            # Inside a caller's autocast, the cache would go on serving weights from before the last update.
+            torch.set_autocast_cache_enabled(False)
+            torch.clear_autocast_cache()
+            for module in self._batch_norms:
+                module.training = False
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+            for module, mode in zip(self._batch_norms, modes, strict=True):
+                module.training = mode
+
+    def _refuse_the_unclippable(self) -> None:
+        if not self.parameters:
+            raise ModelError("The model has no trainable parameters. Set requires_grad on those to train.")
+        for name, value in self.parameters.items():
+            if nn.parameter.is_lazy(value):
+                raise ModelError(f"Parameter {name} has no shape yet. Call the model once, on made-up input.")
+            if value.is_complex():
+                raise ModelError(f"Parameter {name} is complex. Store its two parts as real numbers.")
+            if value.device != self.device:
+                raise ModelError(
+                    f"Parameter {name} is on {value.device}, apart from the rest. Use one device."
+                )
+        for name, module in self.modules.items():
+            if isinstance(module, _BatchNorm) and module.running_mean is None:
+                raise ModelError(
+                    f"BatchNorm layer {name!r} has no running statistics, so examples in a batch would influence "
+                    "each other. Load pretrained statistics, or use GroupNorm or LayerNorm in its place."
+                )

@@ -1,0 +1,168 @@
+"""Decides, on made-up examples, whether a model can be clipped at all, and whether the fast path is right for it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthetic, take, tensors_in
+from hushtune.clipping.objective import Objective
+from hushtune.clipping.sandbox import Exactly, reseed, restored
+from hushtune.clipping.survey import NoFastPath, Sighting, Stop, find_route, watch
+from hushtune.clipping.tape import Route, Tape
+from hushtune.errors import HushtuneError, ModelError
+
+_TOLERANCE = 1e-7
+_LARGE_EXAMPLE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Clearance:
+    route: Route | None
+    """None if examples must run one at a time, for the ``reason`` given."""
+    example_bytes: int
+    reason: str = ""
+
+
+def preflight(objective: Objective, like: Batch, compare: bool = True) -> Clearance:
+    """Raise `ModelError` if the model changes its own state, or if examples influence each other."""
+    with restored(objective):
+        try:
+            largest, sightings = 1, _survey(objective, like, 1)
+        except ModelError:
+            largest, sightings = 0, _survey(objective, like, 0)  # With one class, 1 is no label.
+    example_bytes = max(1, sightings[1].saved_bytes - sightings[0].saved_bytes)
+    if not compare:
+        return Clearance(Route([], channels_last=False), example_bytes)
+    count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
+    with restored(objective, wide=True), torch.autocast(objective.device.type, enabled=False):
+        batch, other = (
+            map_tensors(lambda tensor: tensor.to(objective.device), synthetic(like, count, largest, seed))
+            for seed in (0, 1)
+        )
+        try:
+            loop = _Loop(objective, batch)
+            try:
+                route = _verified(objective, find_route(*sightings), batch, loop)
+            except NoFastPath:
+                _check_independence(objective, batch, other, loop.losses)
+                raise
+        except NoFastPath as refusal:
+            return Clearance(None, example_bytes, str(refusal))
+    return Clearance(route, example_bytes)
+
+
+def _survey(objective: Objective, like: Batch, largest_integer: int) -> list[Sighting]:
+    try:
+        sightings = [watch(objective, synthetic(like, count, largest_integer)) for count in (2, 3)]
+    except HushtuneError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(f"{tuple(tensor.shape[1:])} {tensor.dtype}" for tensor in tensors_in(like))
+        raise ModelError(
+            f"The model or loss_fn failed on made-up examples of shapes {shapes}: {error}. Check that "
+            "loss_fn(model(inputs), targets) runs on a batch of any size, with values between 0 and 1."
+        ) from error
+    return sightings
+
+
+def _losses(objective: Objective, batch: Batch, positions: list[int] | None = None) -> Tensor:
+    reseed(objective.device)
+    examples = take(batch, torch.tensor(positions or range(count_examples(batch))))
+    with Exactly():
+        return objective.losses(examples)
+
+
+class _Loop:
+    """The reference: each example alone, through ordinary autograd."""
+
+    def __init__(self, objective: Objective, batch: Batch) -> None:
+        count = count_examples(batch)
+        self.factors = torch.linspace(1, 2, count, dtype=torch.float64, device=objective.device)
+        self.losses, self.squares = torch.zeros_like(self.factors), torch.zeros_like(self.factors)
+        self.sums = objective.zeros()[1]
+        for position in range(count):
+            loss = self._alone(objective, batch, position)
+            self.losses[position] = loss.detach()[0]
+            for name, gradient in objective.gradients(loss, torch.ones(1)).items():
+                self.sums[name].add_(gradient, alpha=float(self.factors[position]))
+                self.squares[position] += torch.linalg.vector_norm(gradient).square()
+        if not (self.losses + self.squares).isfinite().all():
+            raise NoFastPath(
+                "its gradient is not finite on made-up examples, so the fast path can't be checked"
+            )
+
+    @staticmethod
+    def _alone(objective: Objective, batch: Batch, position: int) -> Tensor:
+        try:
+            return _losses(objective, batch, [position])
+        except (ModelError, RuntimeError, ValueError, IndexError) as error:
+            if objective.needs_pairs:
+                objective.needs_pairs = False
+                raise NoFastPath(
+                    f"it doesn't run in float64, so the fast path can't be checked ({error})"
+                ) from error
+        objective.needs_pairs = True
+        return _Loop._alone(objective, batch, position)
+
+
+def _close(found: Tensor, wanted: Tensor, floor: float = 0.0) -> bool:
+    return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm() + floor)
+
+
+def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop) -> Route:
+    """The route on which the fast path equals the loop. Shapes leave two things open, and both are tried."""
+    channels_last = True
+    try:
+        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
+    except NoFastPath:
+        channels_last = False  # A model may call view() on what a convolution returns.
+        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
+    if wrong:
+        stops = [replace(stop, interleaved=bool(stop.parameters & wrong)) for stop in stops]
+        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
+    if wrong:
+        raise NoFastPath(f"the fast gradient of {min(wrong)} differs from that of a loop over examples")
+    return Route(stops, channels_last)
+
+
+def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> set[str]:
+    count, sums = count_examples(batch), objective.zeros()[1]
+    reseed(objective.device)
+    try:
+        examples = take(batch, torch.arange(count))
+        with Exactly():
+            tape = Tape(objective, route, examples, count)
+        tape.add_to(sums, loop.factors)
+    except Exception as error:  # Whatever stops a rule, the loop has just shown that it works.
+        raise NoFastPath(str(error)) from error
+    if not _close(tape.losses, loop.losses):
+        raise NoFastPath("its losses change from one call to the next")
+    floor = 1e-12 * float(loop.squares.sum().sqrt())
+    wrong = {name for name, wanted in loop.sums.items() if not _close(sums[name], wanted, floor)}
+    if not wrong and not _close(tape.squares, loop.squares):
+        raise NoFastPath("the fast norms differ from those of a loop over examples")
+    return wrong
+
+
+def _check_independence(objective: Objective, batch: Batch, other: Batch, alone: Tensor) -> None:
+    together = _losses(objective, batch).detach()
+    if _close(together, alone):
+        return
+    if not _close(_losses(objective, batch).detach(), together):
+        raise ModelError(
+            "The model gives other losses each time it sees the same examples, so it keeps state between calls or "
+            "has a random generator of its own. Remove the state, and draw from torch's default generator."
+        )
+    # Random draws differ between a batch and an example alone. With the same draws, only the company can matter.
+    draws = not _close(_losses(objective, batch, [0, 0]).detach().diff(), alone[:1] * 0, 1e-12)
+    first = iter(tensors_in(batch))
+    mixed = map_tensors(
+        lambda rest: torch.cat([mine[:1], rest[1:]]) if (mine := next(first)).ndim else mine, other
+    )
+    if not draws or not _close(_losses(objective, mixed).detach()[0], together[0]):
+        raise ModelError(
+            "Examples in a batch influence each other: an example's loss changes with the others beside it, so "
+            "clipping can't bound what it contributes. Remove whatever works across the batch from the model and "
+            "loss_fn: batch statistics, mixing, contrastive terms, or division by the batch size."
+        )

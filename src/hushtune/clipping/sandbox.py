@@ -1,0 +1,138 @@
+"""Conditions under which two ways of computing a gradient must agree to many digits, and which leave no trace."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushtune.clipping.batches import map_tensors
+from hushtune.clipping.objective import Objective
+from hushtune.clipping.survey import OperationMode
+from hushtune.errors import ModelError
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Draws become a constant under which dropout and stochastic depth keep everything.
+_FIXED_DRAWS = {
+    "rand": 0.999,
+    "uniform_": 0.999,
+    "bernoulli": 1.0,
+    "bernoulli_": 1.0,
+    "randn": 0.5,
+    "normal_": 0.5,
+}
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.dtype in _NARROW else tensor
+
+
+class Exactly(OperationMode):
+    """Runs every operation in float64, even where the model asks for less, and without dropout."""
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        args, kwargs = map_tensors(_widen, (args, kwargs))
+        args = [_wide_dtype(value) for value in args]
+        kwargs = {key: _wide_dtype(value) for key, value in kwargs.items()}
+        if name in ("float", "half", "bfloat16"):
+            return args[0].double()
+        if "dropout" in name and args:
+            return args[0]
+        if name == "scaled_dot_product_attention":
+            if len(args) > 4:
+                args[4] = 0.0
+            else:
+                kwargs["dropout_p"] = 0.0
+        result = func(*args, **kwargs)
+        if (fixed := _FIXED_DRAWS.get(name.removesuffix("_like"))) is not None:
+            result.detach().fill_(fixed)
+        return _widen(result) if isinstance(result, Tensor) else result
+
+
+def _wide_dtype(value: Any) -> Any:
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def reseed(device: torch.device, seed: int = 0) -> None:
+    """For use inside `restored`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def _state(objective: Objective) -> dict[str, Tensor]:
+    """Parameters, buffers, and tensors that modules keep as plain attributes."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in objective.modules.items()
+        for name, value in (module._parameters | module._buffers | vars(module)).items()
+        if isinstance(value, Tensor) and value.grad_fn is None
+    }
+
+
+@contextmanager
+def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
+    """Let the model run on copies of its tensors, and refuse it if it changes them.
+
+    With ``wide`` the copies are float64, and parameters that are all zero, as a new head or adapter is, get random
+    values: they would hide whatever lies behind them.
+    """
+    state, device = _state(objective), objective.device
+    originals = {id(value): (value, value.data) for value in state.values()}
+    tables = [table for module in objective.modules.values() for table in (vars(module), module._buffers)]
+    contents = [dict(table) for table in tables]
+    seeds = random.getstate(), np.random.get_state()
+
+    def stand_in(value: Tensor, data: Tensor) -> Tensor:
+        if not wide or not data.is_floating_point():
+            return data
+        if isinstance(value, torch.nn.Parameter) and not data.any():
+            data = (
+                torch.randn(data.shape, generator=torch.Generator().manual_seed(data.numel())).to(data) / 20
+            )
+        return data.to("cpu" if device.type == "mps" else device)  # Apple's GPUs have no float64.
+
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+            for value, data in originals.values():
+                copy = stand_in(value, data)
+                value.data = copy.to(
+                    torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True
+                )
+            buffers = dict(objective.model.named_buffers())
+            yield
+            now = dict(objective.model.named_buffers())
+            for name, value in (state | now).items():
+                before = buffers.get(name) if name in now else value
+                if before is None or not _same(value, stand_in(*originals[id(before)])):
+                    raise changed_state(name)
+    finally:
+        for value, data in originals.values():
+            value.data = data
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+        random.setstate(seeds[0])
+        np.random.set_state(seeds[1])
+
+
+def _same(value: Tensor, before: Tensor) -> bool:
+    value, before = value.detach().to_dense(), before.to_dense().to(value.dtype)
+    return value.shape == before.shape and (
+        torch.equal(value, before) or bool(torch.isclose(value, before, 0, 0, equal_nan=True).all())
+    )
+
+
+def changed_state(name: str) -> ModelError:
+    return ModelError(
+        f"The forward pass changes {name}, so private data would enter the model without clipping or noise. "
+        "Put that module in eval mode, or stop it from updating itself."
+    )

@@ -1,0 +1,193 @@
+"""Finds where a model's parameters meet its examples, by watching it on two batch sizes.
+
+A tensor is *shared* if it is a trainable parameter, or is computed from parameters alone, as an interpolated
+position table is. The *route* lists the operations that take a shared tensor, in order. A dimension counts as the
+batch only if it grows with the batch, never because its size happens to match.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hushtune.clipping.batches import Batch, count_examples, tensors_in
+from hushtune.clipping.objective import Objective
+
+# After one of these, what happens to an example can depend on the others in ways that no trial is sure to show.
+_READS_VALUES = frozenset(
+    ["__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "sort", "argsort"]
+)
+_DRAWS = frozenset(
+    ["rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"]
+)
+
+# Attention would reach a mode as one opaque call. This copy doesn't ask modes first, so they see its linear layers.
+_attention: Any = functional.multi_head_attention_forward
+_open_attention = FunctionType(
+    _attention.__code__,
+    {**_attention.__globals__, "has_torch_function": lambda _: False},
+    None,
+    _attention.__defaults__,
+)
+
+
+class OperationMode(TorchFunctionMode):
+    """Hands each torch operation to `run`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _attention:
+            with self:
+                return _open_attention(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class NoFastPath(Exception):
+    """The model must run one example at a time. The message says why."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A tensor's shape at every batch size: ``sizes[axis]`` is the length for each example."""
+
+    sizes: tuple[int, ...]
+    axis: int | None
+
+    def at(self, examples: int) -> tuple[int, ...]:
+        return tuple(size * examples if dim == self.axis else size for dim, size in enumerate(self.sizes))
+
+
+@dataclass(frozen=True)
+class Stop:
+    """One operation on the route. Its operands are its tensor arguments, in order."""
+
+    func: Callable[..., Any]
+    sources: tuple[Hashable, ...]
+    """For each operand: a parameter's name, the key of another shared tensor, or None."""
+    operands: tuple[Shape, ...]
+    output: Shape
+    makes: tuple[Hashable, ...]
+    """The keys of its outputs if they are shared. Otherwise this is where shared tensors meet examples."""
+    parameters: frozenset[str]
+    interleaved: bool = False
+    """Where the batch axis has several rows for each example: whether they alternate, or lie together."""
+
+
+@dataclass
+class _Call:
+    func: Callable[..., Any]
+    sources: tuple[Hashable, ...]
+    operands: list[torch.Size]
+    outputs: list[torch.Size]
+    sees_data: bool
+
+
+@dataclass
+class Sighting:
+    """What one forward pass did."""
+
+    examples: int
+    calls: list[_Call] = field(default_factory=list)
+    reads: str | None = None
+    saved_bytes: int = 0
+
+
+class _Watcher(OperationMode):
+    def __init__(self, objective: Objective, batch: Batch) -> None:
+        super().__init__()
+        self.sighting = Sighting(count_examples(batch))
+        # Both hold their tensors, so that no id is used twice.
+        self.data = {id(tensor): tensor for tensor in tensors_in(batch)}
+        self.shared: dict[int, tuple[Hashable, Tensor]] = {
+            id(value): (name, value) for name, value in objective.parameters.items()
+        }
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        operands = tensors_in((args, kwargs))
+        shapes = [operand.shape for operand in operands]
+        sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
+        sees_data = name.removesuffix("_like") in _DRAWS or any(
+            id(operand) in self.data for operand in operands
+        )
+        if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands)):
+            self.sighting.reads = name
+        result = func(*args, **kwargs)
+        outputs = operands[:1] if name == "__setitem__" else tensors_in(result)
+        calls = self.sighting.calls
+        if any(sources) and torch.is_grad_enabled() and any(output.requires_grad for output in outputs):
+            calls.append(_Call(func, sources, shapes, [output.shape for output in outputs], sees_data))
+            if not sees_data:
+                self.shared |= {id(output): ((len(calls), n), output) for n, output in enumerate(outputs)}
+        if sees_data:
+            for output in outputs:
+                self.data[id(output)] = output
+                self.shared.pop(id(output), None)
+                if output._base is not None and name.endswith("_"):
+                    self.data[id(output._base)] = output._base
+        return result
+
+
+def _selects_by_value(name: str, operands: list[Tensor]) -> bool:
+    if name == "__getitem__":
+        return any(index.dtype == torch.bool for index in operands[1:])
+    return name == "where" and len(operands) == 1 and operands[0].ndim == 1
+
+
+def watch(objective: Objective, batch: Batch) -> Sighting:
+    watcher = _Watcher(objective, batch)
+    with watcher:
+        objective.losses(batch)
+    storages = {
+        tensor.untyped_storage().data_ptr(): tensor
+        for tensor in watcher.data.values()
+        if not tensor.is_sparse
+    }
+    watcher.sighting.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+    return watcher.sighting
+
+
+def find_route(small: Sighting, large: Sighting) -> list[Stop]:
+    if reads := small.reads or large.reads:
+        raise NoFastPath(f"its course depends on the values in a batch (it calls {reads})")
+    if [(call.func, call.sources) for call in small.calls] != [
+        (call.func, call.sources) for call in large.calls
+    ]:
+        raise NoFastPath("its operations change from one batch to the next")
+
+    def fit(first: torch.Size, second: torch.Size) -> Shape:
+        axis = next((dim for dim, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
+        shape = Shape(
+            tuple(size // small.examples if dim == axis else size for dim, size in enumerate(first)), axis
+        )
+        if shape.at(small.examples) != first or shape.at(large.examples) != second:
+            raise NoFastPath(f"a tensor of shape {tuple(first)} has no one dimension for its examples")
+        return shape
+
+    route = []
+    roots: dict[Hashable, frozenset[str]] = {}
+    for number, (call, twin) in enumerate(zip(small.calls, large.calls, strict=True), start=1):
+        # What was expanded to the batch's size is no longer shared, though it holds no data.
+        sources = tuple(key if isinstance(key, str) or key in roots else None for key in call.sources)
+        if not any(sources):
+            continue
+        parameters = frozenset().union(
+            *({key} if isinstance(key, str) else roots[key] for key in sources if key)
+        )
+        operands = tuple(map(fit, call.operands, twin.operands))
+        output = fit(call.outputs[0], twin.outputs[0])
+        makes: tuple[Hashable, ...] = ()
+        if call.outputs == twin.outputs and call.operands == twin.operands and not call.sees_data:
+            makes = tuple((number, n) for n in range(len(call.outputs)))
+            roots |= dict.fromkeys(makes, parameters)
+        elif output.axis is None or len(call.outputs) > 1:
+            raise NoFastPath(f"{min(parameters)} is used by {call.func.__name__}, which has no rule")
+        route.append(Stop(call.func, sources, operands, output, makes, parameters))
+    return route

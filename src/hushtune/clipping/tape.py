@@ -1,0 +1,141 @@
+"""The fast path: one forward and one backward pass give every unit's norm, and then any weighted sum of units."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtune.clipping.batches import Batch, count_examples, tensors_in
+from hushtune.clipping.gradients import Formed, Gradients, gram
+from hushtune.clipping.objective import Objective
+from hushtune.clipping.rules import rule_for
+from hushtune.clipping.site import Site
+from hushtune.clipping.survey import NoFastPath, OperationMode, Stop
+
+
+class Route:
+    """The stops of a forward pass, with a rule for each."""
+
+    def __init__(self, stops: Sequence[Stop], channels_last: bool) -> None:
+        self.stops, self.channels_last = stops, channels_last
+        self.rules = [None if stop.makes else rule_for(stop) for stop in stops]
+        uses = Counter(key for stop in stops for key in stop.sources if isinstance(key, str))
+        derived = {name for stop in stops if stop.makes for name in stop.parameters}
+        self.used_once = {name for name, count in uses.items() if count == 1} - derived
+        """Only these may be measured at their one site. Other gradients have parts, which are added up first."""
+
+
+class Tape(OperationMode):
+    """The gradients of one micro-batch, whose units are equally large and lie one after another.
+
+    A rule runs its operation on detached weights. An operation that strays from the route runs as it is, so its
+    parameters stay in the graph and get a gradient from autograd: no use of a parameter can go unnoticed.
+    """
+
+    def __init__(self, objective: Objective, route: Route, batch: Batch, units: int) -> None:
+        super().__init__()
+        self.examples, self.units = count_examples(batch), units
+        self.dtype, self.channels_last = objective.dtype, route.channels_last
+        self.anchor = torch.zeros((), requires_grad=True, device=objective.device)
+        self._route, self._parameters = route, objective.parameters
+        self._next = 0
+        self._shared: dict[Hashable, Tensor] = dict(objective.parameters.items())
+        self._gradients: dict[str, Gradients] = {}
+        self._parts: dict[Hashable, Tensor] = {}
+        self._squares = [torch.zeros(units, dtype=self.dtype, device=objective.device)]
+        self._doubts = self._squares.copy()
+        self._last_gram: tuple[Tensor, Tensor] | None = None
+        with self:
+            losses = objective.losses(batch)
+        with torch.autocast(objective.device.type, enabled=False), torch.no_grad():
+            self._backward(losses)
+            self.losses = losses.detach()
+            self.doubt = torch.stack(self._doubts).sum(0)
+            self.squares = torch.stack(self._squares).sum(0) + self.doubt
+            """An upper bound on each unit's squared norm, too high by at most twice its doubt."""
+
+    def add_to(self, totals: dict[str, Tensor], factors: Tensor, leave_out: Tensor | None = None) -> None:
+        """Add the sum over units of factor times gradient, and free the gradients."""
+        if leave_out is not None:
+            factors = factors.masked_fill(leave_out, 0)
+        with torch.autocast(factors.device.type, enabled=False), torch.no_grad():
+            while self._gradients:
+                name, gradients = self._gradients.popitem()
+                if leave_out is not None:
+                    gradients.drop(leave_out)
+                gradients.add_to(totals[name], factors)
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        stops = self._route.stops
+        if self._next == len(stops) or func != stops[self._next].func or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        stop, rule, operands = stops[self._next], self._route.rules[self._next], tensors_in((args, kwargs))
+        if not self._is_at(stop, operands):
+            return func(*args, **kwargs)
+        self._next += 1
+        if rule is None:
+            result = func(*args, **kwargs)
+            self._shared.update(zip(stop.makes, tensors_in(result), strict=False))
+            return result
+        keys = {id(operand): key for operand, key in zip(operands, stop.sources, strict=True) if key}
+        return rule(Site(stop, keys, self), *args, **kwargs)
+
+    def collect(self, key: Hashable, gradients: Gradients) -> None:
+        if isinstance(key, str) and key in self._route.used_once:
+            self._measure(key, gradients)
+        else:
+            part = gradients.formed().reshape(self.units, *self._shared[key].shape)
+            self._parts[key] = self._parts[key] + part if key in self._parts else part
+
+    def gram_of(self, source: Tensor, rows: Tensor) -> Tensor:
+        """Layers with one input, such as query, key and value, share its Gram matrix."""
+        if self._last_gram is None or self._last_gram[0] is not source:
+            self._last_gram = source, gram(rows)
+        return self._last_gram[1]
+
+    def _is_at(self, stop: Stop, operands: list[Tensor]) -> bool:
+        return len(operands) == len(stop.sources) and all(
+            operand is self._shared.get(key) if key else operand.shape == shape.at(self.examples)
+            for operand, key, shape in zip(operands, stop.sources, stop.operands, strict=True)
+        )
+
+    def _measure(self, name: str, gradients: Gradients) -> None:
+        self._gradients[name] = gradients
+        self._squares.append(gradients.squares())
+        if gradients.doubt is not None:
+            self._doubts.append(gradients.doubt)
+
+    def _backward(self, losses: Tensor) -> None:
+        if not losses.requires_grad:
+            return
+        weights = torch.full_like(losses, self.units / self.examples)
+        _, *strays = torch.autograd.grad(
+            losses, [self.anchor, *self._parameters.values()], weights, allow_unused=True
+        )
+        for name, stray in zip(self._parameters, strays, strict=True):
+            if stray is not None:
+                raise NoFastPath(f"{name} is used in a way that no rule covers")
+        self._last_gram = None
+        self._pull_back()
+        for name in list(self._parts):
+            self._measure(str(name), Formed(self._parts.pop(name)))
+
+    def _pull_back(self) -> None:
+        """Carry the gradients of tensors computed from parameters back to those parameters, unit by unit."""
+        parts = {key: self._parts.pop(key) for key in list(self._parts) if not isinstance(key, str)}
+        if not parts:
+            return
+        names = sorted(
+            {name for stop in self._route.stops if parts.keys() & stop.makes for name in stop.parameters}
+        )
+        outputs, roots = [self._shared[key] for key in parts], [self._parameters[name] for name in names]
+        totals = [root.new_empty((self.units, *root.shape), dtype=self.dtype) for root in roots]
+        for unit in range(self.units):
+            grads = [part[unit] for part in parts.values()]
+            found = torch.autograd.grad(outputs, roots, grads, retain_graph=True, materialize_grads=True)
+            for total, gradient in zip(totals, found, strict=True):
+                total[unit] = gradient.to_dense()
+        for name, total in zip(names, totals, strict=True):
+            self.collect(name, Formed(total))
