@@ -3,7 +3,21 @@
 from collections.abc import Mapping
 
 import torch
+from torch import nn
 from torch.nn import functional as F
+
+
+class Custom(nn.Module):
+    """Runs ``forward(self, *inputs)``. A part is a module, or the shape of a bare parameter."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.run = forward
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(torch.randn(part)) if isinstance(part, tuple) else part)
+
+    def forward(self, *args, **kwargs):
+        return self.run(self, *args, **kwargs)
 
 
 def cross_entropy(output, targets):

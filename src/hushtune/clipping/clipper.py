@@ -1,8 +1,7 @@
 """The sum of clipped per-unit gradients, over a batch of any size."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -22,7 +21,7 @@ from hushtune.clipping.batches import (
 from hushtune.clipping.gradients import squared_norms
 from hushtune.clipping.objective import LossFunction, Objective
 from hushtune.clipping.preflight import Clearance, preflight
-from hushtune.clipping.sandbox import changed_state
+from hushtune.clipping.sandbox import buffers_unchanged
 from hushtune.clipping.survey import NoFastPath
 from hushtune.clipping.tape import Tape
 from hushtune.errors import ModelError, OptionError
@@ -92,7 +91,7 @@ class Clipper:
 
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
         """``units`` has each example's unit, or is a number of one-example units. ``load`` fetches examples by position."""
-        with self._objective.differentiable(), self._buffers_unchanged():
+        with self._objective.differentiable(), buffers_unchanged(self._objective):
             vector, totals = self._objective.zeros()
             for members in units_by_size(units):
                 if self._latest is None:
@@ -191,17 +190,3 @@ class Clipper:
             norm = float(largest) * math.sqrt(squared_norms(mean[None] / largest))
         if math.isfinite(norm):
             vector.add_(mean, alpha=self._bound / norm if norm > self._bound else 1.0)
-
-    @contextmanager
-    def _buffers_unchanged(self) -> Iterator[None]:
-        """The preflight can't see an update that only real data sets off."""
-        before = [
-            (f"{prefix}.{name}".lstrip("."), module._buffers, name, buffer, buffer._version)
-            for prefix, module in self._objective.modules.items()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-        ]
-        yield
-        for path, buffers, name, buffer, version in before:
-            if buffers[name] is not buffer or buffer._version != version:
-                raise changed_state(path)

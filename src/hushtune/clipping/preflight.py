@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthetic, take, tensors_in
 from hushtune.clipping.objective import Objective
-from hushtune.clipping.sandbox import Exactly, reseed, restored
+from hushtune.clipping.sandbox import Exactly, reseed, restored, widen
 from hushtune.clipping.survey import NoFastPath, Sighting, Stop, find_route, watch
 from hushtune.clipping.tape import Route, Tape
 from hushtune.errors import HushtuneError, ModelError
@@ -37,7 +37,9 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
     count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
     with restored(objective, wide=True), torch.autocast(objective.device.type, enabled=False):
         batch, other = (
-            map_tensors(lambda tensor: tensor.to(objective.device), synthetic(like, count, largest, seed))
+            map_tensors(
+                lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed)
+            )
             for seed in (0, 1)
         )
         try:
@@ -82,9 +84,8 @@ class _Loop:
         self.losses, self.squares = torch.zeros_like(self.factors), torch.zeros_like(self.factors)
         self.sums = objective.zeros()[1]
         for position in range(count):
-            loss = self._alone(objective, batch, position)
-            self.losses[position] = loss.detach()[0]
-            for name, gradient in objective.gradients(loss, torch.ones(1)).items():
+            self.losses[position], gradients = self._alone(objective, batch, position)
+            for name, gradient in gradients.items():
                 self.sums[name].add_(gradient, alpha=float(self.factors[position]))
                 self.squares[position] += torch.linalg.vector_norm(gradient).square()
         if not (self.losses + self.squares).isfinite().all():
@@ -93,9 +94,10 @@ class _Loop:
             )
 
     @staticmethod
-    def _alone(objective: Objective, batch: Batch, position: int) -> Tensor:
+    def _alone(objective: Objective, batch: Batch, position: int) -> tuple[Tensor, dict[str, Tensor]]:
         try:
-            return _losses(objective, batch, [position])
+            loss = _losses(objective, batch, [position])
+            return loss.detach()[0], objective.gradients(loss, torch.ones(1))
         except (ModelError, RuntimeError, ValueError, IndexError) as error:
             if objective.needs_pairs:
                 objective.needs_pairs = False

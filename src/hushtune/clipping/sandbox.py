@@ -26,7 +26,7 @@ _FIXED_DRAWS = {
 }
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype in _NARROW else tensor
 
 
@@ -37,7 +37,7 @@ class Exactly(OperationMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             return func(*args, **kwargs)
-        args, kwargs = map_tensors(_widen, (args, kwargs))
+        args, kwargs = map_tensors(widen, (args, kwargs))
         args = [_wide_dtype(value) for value in args]
         kwargs = {key: _wide_dtype(value) for key, value in kwargs.items()}
         if name in ("float", "half", "bfloat16"):
@@ -52,7 +52,7 @@ class Exactly(OperationMode):
         result = func(*args, **kwargs)
         if (fixed := _FIXED_DRAWS.get(name.removesuffix("_like"))) is not None:
             result.detach().fill_(fixed)
-        return _widen(result) if isinstance(result, Tensor) else result
+        return widen(result) if isinstance(result, Tensor) else result
 
 
 def _wide_dtype(value: Any) -> Any:
@@ -113,7 +113,7 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
             for name, value in (state | now).items():
                 before = buffers.get(name) if name in now else value
                 if before is None or not _same(value, stand_in(*originals[id(before)])):
-                    raise changed_state(name)
+                    raise _changed_state(name)
     finally:
         for value, data in originals.values():
             value.data = data
@@ -131,7 +131,34 @@ def _same(value: Tensor, before: Tensor) -> bool:
     )
 
 
-def changed_state(name: str) -> ModelError:
+@contextmanager
+def buffers_unchanged(objective: Objective) -> Iterator[None]:
+    """Undo and refuse an update that only real data sets off, which the preflight can't see."""
+    places = [
+        (f"{prefix}.{name}".lstrip("."), module._buffers, name, buffer)
+        for prefix, module in objective.modules.items()
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+    copies = [buffer.clone() for *_, buffer in places]
+    yield
+    now = [table[name] for _, table, name, _ in places]
+    if not places or torch.equal(_bytes(now, objective.device), _bytes(copies, objective.device)):
+        return
+    changed = [path for (path, *_), new, old in zip(places, now, copies, strict=True) if not _same(new, old)]
+    for (_, table, name, buffer), copy in zip(places, copies, strict=True):
+        buffer.data, table[name] = copy, buffer
+    if changed:
+        raise _changed_state(changed[0])
+
+
+def _bytes(tensors: list[Any], device: torch.device) -> Tensor:
+    return torch.cat(
+        [tensor.to_dense().contiguous().view(-1).view(torch.uint8).to(device) for tensor in tensors]
+    )
+
+
+def _changed_state(name: str) -> ModelError:
     return ModelError(
         f"The forward pass changes {name}, so private data would enter the model without clipping or noise. "
         "Put that module in eval mode, or stop it from updating itself."

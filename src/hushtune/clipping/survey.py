@@ -20,10 +20,41 @@ from hushtune.clipping.objective import Objective
 
 # After one of these, what happens to an example can depend on the others in ways that no trial is sure to show.
 _READS_VALUES = frozenset(
-    ["__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "sort", "argsort"]
+    [
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__array__",
+        "__contains__",
+        "item",
+        "tolist",
+        "numpy",
+        "equal",
+        "allclose",
+        "is_nonzero",
+        "nonzero",
+        "argwhere",
+        "masked_select",
+        "unique",
+        "unique_consecutive",
+        "sort",
+        "argsort",
+    ]
 )
 _DRAWS = frozenset(
-    ["rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"]
+    [
+        "rand",
+        "randn",
+        "randint",
+        "randperm",
+        "bernoulli",
+        "bernoulli_",
+        "uniform_",
+        "normal",
+        "normal_",
+        "multinomial",
+    ]
 )
 
 # Attention would reach a mode as one opaque call. This copy doesn't ask modes first, so they see its linear layers.
