@@ -69,9 +69,7 @@ class Backbone(nn.Module):
         """A hash of the weights, the architecture and the preprocessing."""
         config = self.network.config.to_diff_dict() if self.kind == "transformers" else {}
         settings = {key: value for key, value in config.items() if key not in _INCIDENTAL_SETTINGS}
-        return hash_weights(
-            self, json.dumps([self.kind, settings, repr(self.preprocess)], sort_keys=True, default=str)
-        )
+        return hash_weights(self, json.dumps([self.kind, settings, repr(self.preprocess)], sort_keys=True, default=str))
 
 
 def hash_weights(module: nn.Module, context: str = "") -> str:

@@ -12,14 +12,8 @@ def choose_device(wanted: str = "auto") -> torch.device:
     if wanted == "auto":
         wanted = "cuda" if available["cuda"] else "cpu"
     if not available[wanted]:
-        raise OptionError(
-            f"PyTorch finds no {wanted} device here. Use --device cpu, or install a build for it."
-        )
-    return (
-        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if wanted == "cuda"
-        else torch.device(wanted)
-    )
+        raise OptionError(f"PyTorch finds no {wanted} device here. Use --device cpu, or install a build for it.")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if wanted == "cuda" else torch.device(wanted)
 
 
 def use_bfloat16(precision: str, device: torch.device) -> bool:

@@ -50,9 +50,7 @@ class Inputs:
 
     def __call__(self, images: Pictures, indices: Sequence[int]) -> torch.Tensor:
         if self.own_tensors and hasattr(images.source, "tensor"):
-            return torch.stack(
-                [torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]
-            ).float()
+            return torch.stack([torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]).float()
         at_least = 2 * self.preprocess.resize if self.reduced else None
         return self.preprocess([images.image(i, at_least) for i in indices])
 
@@ -138,9 +136,7 @@ class Encoder:
             for indices, pixels in self._batches(images, missing):
                 features[indices] = self.encode(pixels)[: len(indices)].numpy()
                 unsaved += indices
-                if cache and (
-                    indices[-1] == missing[-1] or time.monotonic() - saved > _SECONDS_BETWEEN_WRITES
-                ):
+                if cache and (indices[-1] == missing[-1] or time.monotonic() - saved > _SECONDS_BETWEEN_WRITES):
                     cache.write([images.digests[i] for i in unsaved], features[unsaved])
                     unsaved, saved = [], time.monotonic()
                 advance(len(indices))
@@ -151,9 +147,7 @@ class Encoder:
     def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
         if self.identity is None:
             return None
-        manner = ("bfloat16" if self.bfloat16 else "float32") + (
-            ", reduced decoding" if self.inputs.reduced else ""
-        )
+        manner = ("bfloat16" if self.bfloat16 else "float32") + (", reduced decoding" if self.inputs.reduced else "")
         key = f"{self.identity}/{manner}/{features.dtype}{features.shape[1:]}"
         return FeatureCache(key, f"{self.name}, {self.input_shape[-1]} px, {manner}")
 

@@ -91,9 +91,7 @@ class Preprocess:
         elif settings.get("do_center_crop"):
             side = settings["crop_size"]["height"]
         scale = 255 * settings["rescale_factor"] if settings.get("do_rescale") else 255
-        mean, std = (
-            (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
-        )
+        mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
         mean, std = (tuple((np.broadcast_to(v, 3) / scale).tolist()) for v in (mean, std))
         return cls(side, resize, keep_aspect, int(settings["resample"]), mean, std)
 
@@ -106,9 +104,7 @@ def load_processor(model: str, revision: str | None, image_size: int | None) -> 
     if image_size is None:
         return processor
     settings, square = processor.to_dict(), {"height": image_size, "width": image_size}
-    settings["size"] = (
-        {"shortest_edge": image_size} if "shortest_edge" in settings.get("size", {}) else square
-    )
+    settings["size"] = {"shortest_edge": image_size} if "shortest_edge" in settings.get("size", {}) else square
     settings["do_resize"] = True
     if settings.get("crop_size"):
         settings["crop_size"] = square

@@ -6,9 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 from hushtune.privacy.accounting import Profile
 
 
-def best_true_positive_rate(
-    false_positive_rates: ArrayLike, epsilon: float, delta: float
-) -> NDArray[np.float64]:
+def best_true_positive_rate(false_positive_rates: ArrayLike, epsilon: float, delta: float) -> NDArray[np.float64]:
     """The most that one (epsilon, delta) allows: TPR ≤ e^ε·FPR + δ, and the same with the roles swapped."""
     rates, odds = np.asarray(false_positive_rates, dtype=np.float64), np.exp(min(epsilon, 700.0))
     return np.minimum(np.minimum(odds * rates + delta, 1 - (1 - delta - rates) / odds), 1.0)

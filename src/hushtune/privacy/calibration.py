@@ -42,9 +42,7 @@ class Request:
         rate = self.sample_rate(units)
         multiplier = factor * rate * math.sqrt(self.count / self.share)
         total = sum(channel.share for channel in self.channels)
-        channels = tuple(
-            Channel(c.name, multiplier * math.sqrt(total / c.share), c.trusted) for c in self.channels
-        )
+        channels = tuple(Channel(c.name, multiplier * math.sqrt(total / c.share), c.trusted) for c in self.channels)
         return Mechanism(self.name, rate, multiplier, self.count, channels)
 
 
@@ -69,9 +67,7 @@ def _check(epsilon: float, delta: float) -> None:
             "or inf for no privacy."
         )
     if not accounting.SMALLEST_DELTA <= delta < 1:
-        raise OptionError(
-            f"Delta can't be {delta}. Give a value from {accounting.SMALLEST_DELTA:g} to below 1."
-        )
+        raise OptionError(f"Delta can't be {delta}. Give a value from {accounting.SMALLEST_DELTA:g} to below 1.")
 
 
 def make_plan(requests: Sequence[Request], units: int, epsilon: float, delta: float | None = None) -> Plan:
@@ -114,9 +110,7 @@ def _calibrate(requests: tuple[Request, ...], units: int, target: float, delta: 
                 break
             tried.append((math.log(factor), math.log(min(max(spent / (_AIM * target), 1e-3), 1e3))))
             factor = math.exp(_next_guess(tried))
-    raise BudgetError(
-        f"No noise level gives epsilon {target:g} at delta {delta:g}. Try a larger epsilon or batch."
-    )
+    raise BudgetError(f"No noise level gives epsilon {target:g} at delta {delta:g}. Try a larger epsilon or batch.")
 
 
 def _next_guess(tried: list[tuple[float, float]]) -> float:

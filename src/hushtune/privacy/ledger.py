@@ -111,9 +111,7 @@ class Ledger:
             database.execute(f"PRAGMA application_id = {_APPLICATION}")
             database.execute(f"PRAGMA user_version = {FORMAT}")
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
-            raise RunError(
-                f"{self.path} is a database, but not a hushtune ledger. Give --ledger another file."
-            )
+            raise RunError(f"{self.path} is a database, but not a hushtune ledger. Give --ledger another file.")
         if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
             raise RunError(f"The ledger {self.path} was written by a newer hushtune. Upgrade hushtune.")
 
@@ -137,17 +135,12 @@ class Ledger:
         """Record the entry, or refuse it. An entry that is on record already costs nothing more."""
         with self._transaction() as database:
             for known in _entries(database, "id = ?", (entry.id,)):
-                if any(
-                    getattr(known, key) != getattr(entry, key)
-                    for key in ("dataset", "unit", "guarantee", "runs")
-                ):
+                if any(getattr(known, key) != getattr(entry, key) for key in ("dataset", "unit", "guarantee", "runs")):
                     raise BudgetError(
                         "This run's plan is not the one that the ledger was charged for. Start a new run."
                     )
                 return
-            _admit(
-                entry, _entries(database, "dataset = ?", (entry.dataset,)), _caps(database).get(entry.dataset)
-            )
+            _admit(entry, _entries(database, "dataset = ?", (entry.dataset,)), _caps(database).get(entry.dataset))
             if not dry_run:
                 runs = json.dumps([[plan.to_json() for plan in run] for run in entry.runs])
                 database.execute(
@@ -172,7 +165,9 @@ def _caps(database: sqlite3.Connection) -> dict[str, Cap]:
 
 
 def _entries(database: sqlite3.Connection, condition: str, values: tuple[str, ...]) -> list[Entry]:
-    query = f"SELECT id, dataset, unit, kind, guarantee, runs, place, time FROM entries WHERE {condition} ORDER BY rowid"
+    query = (
+        f"SELECT id, dataset, unit, kind, guarantee, runs, place, time FROM entries WHERE {condition} ORDER BY rowid"
+    )
     return [
         Entry(key, dataset, unit, kind, bool(guarantee), _read_runs(runs), place, time)
         for key, dataset, unit, kind, guarantee, runs, place, time in database.execute(query, values)

@@ -70,12 +70,9 @@ class Mechanism:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Mechanism":
         channels = tuple(
-            Channel(c["name"], c["noise_multiplier"], c.get("trusted", False))
-            for c in fields.get("channels", ())
+            Channel(c["name"], c["noise_multiplier"], c.get("trusted", False)) for c in fields.get("channels", ())
         )
-        return cls(
-            fields["name"], fields["sample_rate"], fields["noise_multiplier"], fields["count"], channels
-        )
+        return cls(fields["name"], fields["sample_rate"], fields["noise_multiplier"], fields["count"], channels)
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ class Randomness:
         if self.secret:
             key = secrets.randbits(128)
         else:
-            key = int.from_bytes(
-                hashlib.sha256(repr((self._seed, self._stream, label)).encode()).digest()[:16]
-            )
+            key = int.from_bytes(hashlib.sha256(repr((self._seed, self._stream, label)).encode()).digest()[:16])
         self._process = os.getpid()
         self._generator = np.random.Generator(AESCounter(key=key))
 
@@ -54,15 +52,11 @@ class Randomness:
         if rate >= 1:
             return torch.arange(population)
         size = self.generator.binomial(population, rate)
-        return torch.from_numpy(
-            np.sort(self.generator.choice(population, size, replace=False, shuffle=False))
-        )
+        return torch.from_numpy(np.sort(self.generator.choice(population, size, replace=False, shuffle=False)))
 
     def normal_like(self, vector: torch.Tensor) -> torch.Tensor:
         kind = np.float64 if vector.dtype == torch.float64 else np.float32
-        return torch.from_numpy(self.generator.standard_normal(tuple(vector.shape), dtype=kind)).to(
-            vector.device
-        )
+        return torch.from_numpy(self.generator.standard_normal(tuple(vector.shape), dtype=kind)).to(vector.device)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Secret randomness can't be copied or pickled: a copy would repeat the noise.")

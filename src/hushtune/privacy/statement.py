@@ -46,8 +46,7 @@ def make_statement(
         "weights_sha256": {},
         "parents": list(parents),
         "parties": [
-            {"name": name} | plan.to_json() | ({} if guarantee else {"epsilon": None})
-            for name, plan in plans.items()
+            {"name": name} | plan.to_json() | ({} if guarantee else {"epsilon": None}) for name, plan in plans.items()
         ],
         "limits": [*LIMITS, *notes],
     }

@@ -75,9 +75,7 @@ def _protected(statement: Statement) -> str:
         "even every other training image."
     )
     if any(party["trusts_server"] for party in statement["parties"]):
-        lines.append(
-            "**Not from the federation's server**, which saw sums without noise and was trusted to add it."
-        )
+        lines.append("**Not from the federation's server**, which saw sums without noise and was trusted to add it.")
     return "\n\n".join(lines)
 
 

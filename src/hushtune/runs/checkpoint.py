@@ -15,9 +15,7 @@ from hushtune.files import replacing
 FORMAT = 1
 
 
-def save_tensors(
-    path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
-) -> None:
+def save_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
     seen: set[int] = set()
     plain = {}
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory.
@@ -53,9 +51,7 @@ def save_state(path: Path, state: Any) -> None:
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
             return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-        return (
-            {"float": repr(float(value))} if isinstance(value, float) and not math.isfinite(value) else value
-        )
+        return {"float": repr(float(value))} if isinstance(value, float) and not math.isfinite(value) else value
 
     tree = json.dumps(encode(state), allow_nan=False)
     save_tensors(path, tensors, {"format": str(FORMAT), "state": tree})

@@ -64,16 +64,10 @@ def check_out(out: Path, resume: bool) -> None:
     """Refuse a folder that can't take the run, before any slow work."""
     started = (out / "private" / _RECORD).is_file()
     if resume and not started:
-        raise RunError(
-            f"There is no run to resume in {out}. Check --out, or leave out --resume to start one."
-        )
+        raise RunError(f"There is no run to resume in {out}. Check --out, or leave out --resume to start one.")
     if started and not resume:
         raise RunError(f"{out} already holds a run. Add --resume to go on with it, or choose another --out.")
-    if (
-        not started
-        and out.exists()
-        and (not out.is_dir() or any(not p.name.startswith(".") for p in out.iterdir()))
-    ):
+    if not started and out.exists() and (not out.is_dir() or any(not p.name.startswith(".") for p in out.iterdir())):
         raise RunError(f"{out} is not an empty folder, and holds no run to --resume. Choose another --out.")
 
 
@@ -185,9 +179,7 @@ def _entry(folder: RunFolder, prepaid: Prepaid | None) -> Entry:
             place,
         )
     if prepaid.entry.runs[prepaid.index] != plans or prepaid.entry.dataset != proposal.dataset:
-        raise RunError(
-            f"The plan of {folder.path} is not the one that its sweep paid for. Start a new sweep."
-        )
+        raise RunError(f"The plan of {folder.path} is not the one that its sweep paid for. Start a new sweep.")
     return prepaid.entry
 
 
@@ -200,9 +192,7 @@ def _new_record(proposal: Proposal, prepaid: Prepaid | None) -> dict[str, Any]:
         "command": proposal.command,
         "dataset": proposal.dataset,
         "ledger": str(Ledger(options.ledger).path),
-        "options": {
-            key: str(value) if isinstance(value, os.PathLike) else value for key, value in given.items()
-        },
+        "options": {key: str(value) if isinstance(value, os.PathLike) else value for key, value in given.items()},
         "fingerprints": dict(proposal.fingerprints),
         "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
         "settings": dict(proposal.settings),
@@ -214,16 +204,12 @@ def _same_run(stored: dict[str, Any], now: dict[str, Any], out: Path) -> dict[st
     if stored.get("format") != FORMAT:
         raise RunError(f"The run in {out} has a format that this version can't read. Upgrade hushtune.")
     changes = [
-        f"the {key} (it was {stored[key]})"
-        for key in ("command", "dataset", "ledger")
-        if stored[key] != now[key]
+        f"the {key} (it was {stored[key]})" for key in ("command", "dataset", "ledger") if stored[key] != now[key]
     ]
     for key in sorted(stored["options"].keys() | now["options"].keys()):
         if stored["options"].get(key) != now["options"].get(key):
             changes.append(f"the option {key} (it was {stored['options'].get(key, 'not given') or 'inf'})")
-    changes += [
-        f"the {key}" for key, value in stored["fingerprints"].items() if now["fingerprints"].get(key) != value
-    ]
+    changes += [f"the {key}" for key, value in stored["fingerprints"].items() if now["fingerprints"].get(key) != value]
     if changes:
         raise RunError(
             f"Can't resume {out}, because these have changed: {'; '.join(changes)}. "

@@ -26,9 +26,7 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        return cls(
-            path, read_json(find_weights(path) / STATEMENT), read_json(path / "private" / "metrics.json")
-        )
+        return cls(path, read_json(find_weights(path) / STATEMENT), read_json(path / "private" / "metrics.json"))
 
 
 def weights_folder(run: Path, guarantee: bool) -> Path:
@@ -43,9 +41,7 @@ def find_weights(path: str | os.PathLike[str]) -> Path:
             return folder
     if (path / "private").is_dir():
         raise RunError(f"The run in {path} hasn't finished. Repeat its command with --resume.")
-    raise RunError(
-        f"{path} is neither a run nor a release. Give the --out folder of a run, or its release/ folder."
-    )
+    raise RunError(f"{path} is neither a run nor a release. Give the --out folder of a run, or its release/ folder.")
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -68,9 +68,7 @@ class PrivateTrainer:
         else:
             batch = default_collate([self._dataset[index] for index in indices.tolist()])
         if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise DataError(
-                "The data set must yield (input, target). Put several inputs in a tuple or a dict."
-            )
+            raise DataError("The data set must yield (input, target). Put several inputs in a tuple or a dict.")
         return batch[0], batch[1]
 
     @property

@@ -34,7 +34,5 @@ class UnitIndex:
 
     def means(self, values: torch.Tensor) -> torch.Tensor:
         """Each unit's mean of ``values``, which has a row an example."""
-        totals = values.new_zeros((self.count, *values.shape[1:])).index_add_(
-            0, self.numbers.to(values.device), values
-        )
+        totals = values.new_zeros((self.count, *values.shape[1:])).index_add_(0, self.numbers.to(values.device), values)
         return totals.div_(self.sizes.to(values).reshape(-1, *[1] * (values.dim() - 1)))

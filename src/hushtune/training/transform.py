@@ -1,0 +1,134 @@
+"""A private affine map that centres, whitens and scales features, so that one step size suits any backbone.
+
+It is found in stages. At each, the data's holder calls ``measure``, and anyone may ``refine`` the transform
+with the result; a federation averages its sites' results in between.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from hushtune.privacy.calibration import Request
+from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors, clip_rows
+
+SCALE, MEAN, COVARIANCE, SPREAD = "feature-scale", "feature-mean", "feature-covariance", "feature-spread"
+BOUNDS = {SCALE: 1.0, MEAN: 1.1, COVARIANCE: 1.0, SPREAD: 1.0}
+_LOG_NORM_DOUBT = 0.4  # How far off, in log norm, the guess before a scale stage tends to be.
+_CENTRED_NORM = 0.7  # About what is left of a feature's norm once the mean is gone.
+_ROWS_AT_ONCE = 4096
+RIDGE = 1.0
+FLOOR = 1.0
+
+
+@dataclass(frozen=True)
+class FeatureTransform:
+    """x ↦ gain · (x − center) · basis, which has a norm near 1. ``curvature`` is its largest variance."""
+
+    center: torch.Tensor
+    gain: float
+    basis: torch.Tensor | None = None
+    curvature: float = 0.15
+
+    @classmethod
+    def first_guess(cls, public_features: torch.Tensor) -> "FeatureTransform":
+        """From the features of synthetic images."""
+        norm = float(public_features.norm(dim=1).median())
+        return cls(torch.zeros(public_features.shape[1]), 1 / norm if 0 < norm < math.inf else 1.0)
+
+    def __call__(self, features: torch.Tensor) -> torch.Tensor:
+        centred = (features - self.center.to(features)) * self.gain
+        return centred if self.basis is None else centred @ self.basis.to(features)
+
+    def fold(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The head on raw features that equals this head on transformed ones."""
+        folded = weight.detach().cpu().double() * self.gain
+        if self.basis is not None:
+            folded = folded @ self.basis.double().T
+        return folded.float(), (bias.detach().cpu().double() - folded @ self.center.double()).float()
+
+    def to_tensors(self) -> dict[str, torch.Tensor]:
+        tensors = {"center": self.center, "scalars": torch.tensor([self.gain, self.curvature], dtype=torch.float64)}
+        return tensors | ({} if self.basis is None else {"basis": self.basis})
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, torch.Tensor]) -> "FeatureTransform":
+        gain, curvature = tensors["scalars"].tolist()
+        return cls(tensors["center"], gain, tensors.get("basis"), curvature)
+
+
+def stage_shares(width: int, noise: float) -> dict[str, float]:
+    """The stages worth their cost, in order, and their shares of the probe's budget.
+
+    ``noise`` is the whole budget's noise multiplier over N: for a federation, that of the sites' average.
+    """
+    shares = {SCALE: 0.005, MEAN: 0.05, COVARIANCE: 0.15, SPREAD: 0.005}
+    if noise * math.sqrt(2 * width / shares[COVARIANCE]) > 0.1 or width > 4096:
+        del shares[COVARIANCE]  # Hardly an eigenvalue would stand above the noise.
+    return shares
+
+
+def stage_requests(shares: Mapping[str, float], scale: float = 1.0) -> list[Request]:
+    return [Request(stage, share=scale * share) for stage, share in shares.items()]
+
+
+def stage_sum(stage: str, transform: FeatureTransform, unit_features: torch.Tensor) -> ClippedSum:
+    """The stage's sum over rows, each the mean feature of one unit. Its sensitivity is ``BOUNDS[stage]``."""
+    total: torch.Tensor | float = 0.0
+    for rows in unit_features.split(_ROWS_AT_ONCE):
+        rows = transform(rows)
+        if stage == COVARIANCE:  # For a direction u, uuᵀ has Frobenius norm ‖u‖² ≤ 1.
+            factors = clip_factors(rows.norm(dim=1), 1e-3)[:, None] * 1e3
+            directions = torch.where(factors > 0, rows, 0.0) * factors
+            total = total + directions.T @ directions
+        else:
+            total = total + clip_rows(rows if stage == MEAN else rows.norm(dim=1).log(), BOUNDS[stage]).vector
+    return ClippedSum(torch.as_tensor(total), BOUNDS[stage])
+
+
+def measure(stage: str, transform: FeatureTransform, unit_features: torch.Tensor, curator: Curator) -> torch.Tensor:
+    """The stage's noisy mean, whose noise has the deviation ``plan.deviation(stage, BOUNDS[stage])``."""
+    sample = curator.sample(stage)
+    drawn = unit_features if len(sample.units) == len(unit_features) else unit_features[sample.units]
+    return sample.release(stage_sum(stage, transform, drawn)).cpu()
+
+
+def refine(
+    stage: str, transform: FeatureTransform, mean: torch.Tensor, deviation: float, units: int
+) -> FeatureTransform:
+    """Use a stage's noisy mean over ``units`` units. Each estimate is shrunk by as much as it is noisy."""
+    if stage == COVARIANCE:
+        return _whitened(transform, mean, deviation, units)
+    if stage == MEAN:
+        error = len(mean) * deviation**2 + _CENTRED_NORM**2 / units
+        trust = (1 - _CENTRED_NORM**2) / (1 - _CENTRED_NORM**2 + error)
+        center = transform.center + trust * mean / transform.gain
+        return replace(transform, center=center, gain=transform.gain / math.sqrt(1 - trust * (1 - _CENTRED_NORM**2)))
+    trust = _LOG_NORM_DOUBT**2 / (_LOG_NORM_DOUBT**2 + deviation**2)
+    return replace(transform, gain=transform.gain * math.exp(-trust * float(mean)))
+
+
+def _whitened(
+    transform: FeatureTransform, second_moment: torch.Tensor, deviation: float, units: int
+) -> FeatureTransform:
+    width = len(second_moment)
+    values, vectors = torch.linalg.eigh(((second_moment + second_moment.T) / 2).double())
+    floor = FLOOR * deviation * math.sqrt(2 * width)  # Pure noise has eigenvalues up to here.
+    weights = 1 / (values.clamp(min=floor) + RIDGE / width)
+    # The true eigenvalues sum to 1, so those under the floor share what the others leave.
+    clear = values > floor
+    rest = (1 - values[clear].sum()).clamp(min=0.05) / (~clear).sum().clamp(min=1)
+    variances = torch.where(clear, values, rest) * weights
+    basis = vectors * (weights / variances.sum()).sqrt()
+    return replace(transform, basis=basis.float(), curvature=float(variances.max() / variances.sum()))
+
+
+def fit_transform(
+    stages: Sequence[str], transform: FeatureTransform, unit_features: torch.Tensor, curator: Curator
+) -> FeatureTransform:
+    """All stages at one site."""
+    for stage in stages:
+        mean = measure(stage, transform, unit_features, curator)
+        transform = refine(stage, transform, mean, curator.plan.deviation(stage, BOUNDS[stage]), curator.plan.units)
+    return transform
