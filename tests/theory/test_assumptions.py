@@ -20,9 +20,7 @@ LABELS = np.array([0, 0, 1, 1])
 def test_blocks_agree_with_a_loop_over_pairs(seed, classes, separation):
     rng = np.random.default_rng(seed)
     labels = rng.permutation(np.arange(13) % classes)
-    vectors = (
-        rng.normal(size=(13, 4)) + separation * (np.eye(4)[labels] - np.eye(4)[:classes].mean(axis=0)) * 3
-    )
+    vectors = rng.normal(size=(13, 4)) + separation * (np.eye(4)[labels] - np.eye(4)[:classes].mean(axis=0)) * 3
     signed = {}
     for i, k in itertools.combinations(range(13), 2):
         cosine = vectors[i] @ vectors[k] / np.linalg.norm(vectors[i]) / np.linalg.norm(vectors[k])
@@ -98,9 +96,7 @@ def test_unusable_arrays_are_named(tmp_path, arrays, message):
 
 def test_a_header_that_claims_too_much_is_refused(tmp_path):
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": "<f8", "fortran_order": False, "shape": (10**6,) * 2}
-    )
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": (10**6,) * 2})
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.writestr("features.npy", header.getvalue())
     with pytest.raises(DataError, match="less than its header claims"):

@@ -28,7 +28,7 @@ def test_a_run_writes_its_results_and_one_self_contained_page(run):
     assert stored == run.results and stored["format"] == 1
     assert set(stored["studies"]) == set(STUDIES) and stored["assumptions"]["holds"]
     sources = re.findall(r'(?:src|href)="(.{10})', run.page.read_text())
-    assert len(sources) == 17 and set(sources) == {"data:image"}
+    assert len(sources) == 19 and set(sources) == {"data:image"}
 
 
 def test_the_command_repeats_the_function_whichever_studies_run(run, cli, tmp_path):
@@ -36,7 +36,7 @@ def test_the_command_repeats_the_function_whichever_studies_run(run, cli, tmp_pa
     assert json.loads(outcome.out)["studies"] == {"error": run.results["studies"]["error"]}
 
 
-def test_the_probes_share_matters_and_the_ends_are_the_single_phases(tmp_path):
+def test_two_phases_beat_either_alone(tmp_path):
     run = hushtune.langevin(out=tmp_path, studies="share", paths=200, sigmas=0.05, step_size=0.1)
     study = run.results["studies"]["share"]
     (row,) = study["rows"]
@@ -108,4 +108,4 @@ def test_stored_results_of_format_1_can_still_be_drawn(tmp_path):
     results = json.loads((FIXTURES / "langevin-1.json").read_text())
     write_langevin_page(tmp_path / "page.html", results)
     assert "How long distortion lasts" in (tmp_path / "page.html").read_text()
-    assert len(findings(results)) == 4
+    assert len(findings(results)) == 5

@@ -77,9 +77,7 @@ def test_alignment_rate_is_the_slope_of_alignment(max_grad_norm):
     problem, parameters = arbitrary()
     moved = parameters.weights + 1e-8 * drift(problem, parameters, False, max_grad_norm).weights
     slope = (alignment(problem, moved) - alignment(problem, parameters.weights)) / 1e-8
-    np.testing.assert_allclose(
-        alignment_rate(problem, parameters, max_grad_norm), slope, rtol=1e-4, atol=1e-6
-    )
+    np.testing.assert_allclose(alignment_rate(problem, parameters, max_grad_norm), slope, rtol=1e-4, atol=1e-6)
 
 
 def test_noise_has_variance_two_sigma_squared_a_unit_of_training_time():

@@ -57,8 +57,6 @@ def _claim(out: Path, private: bool) -> None:
             raise RunError(f"{out} is already in use, and nothing was changed. Give --out a new folder.")
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise RunError(
-            f"Can't create {out}: {error.strerror}. Give --out a folder you can write to."
-        ) from error
+        raise RunError(f"Can't create {out}: {error.strerror}. Give --out a folder you can write to.") from error
     if private:
         make_private_folder(out)

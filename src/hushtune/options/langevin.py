@@ -29,10 +29,10 @@ class LangevinOptions(Options):
         "relu", description="The two-layer network. The loss study always runs both."
     )
     paths: int = Field(2000, ge=10, description="The number of sample paths.")
-    time: float = Field(
-        20.0, ge=1e-6, le=1e6, description="How long training lasts, in the diffusion's time."
+    time: float = Field(20.0, ge=1e-6, le=1e6, description="How long training lasts, in the diffusion's time.")
+    step_size: float = Field(
+        0.02, gt=0, description="The time of one Euler–Maruyama step. --network linear halves its default."
     )
-    step_size: float = Field(0.02, gt=0, description="The time that one Euler–Maruyama step covers.")
     sigma: float = Field(0.3, ge=1e-6, le=1e3, description="The noise level, in studies that hold it fixed.")
     sigmas: tuple[Annotated[float, Field(ge=1e-6, le=1e3)], ...] = Field(
         (0.05, 0.1, 0.2, 0.4),
@@ -55,6 +55,14 @@ class LangevinOptions(Options):
     )
     head_scale: float = Field(0.5, gt=0, le=10, description="The standard deviation of the random head.")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes the synthetic data, the heads and the noise.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _finer_for_linear(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Both classes pull on every neuron of the linear network, which makes it about twice as stiff."""
+        if given.get("network") == "linear":
+            return {"step_size": cls.model_fields["step_size"].default / 2} | given
+        return given
 
     @field_validator("studies", "sigmas", mode="before")
     @classmethod

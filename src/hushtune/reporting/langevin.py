@@ -10,6 +10,8 @@ from hushtune.reporting.page import new_figure, write_page
 
 Results = dict[str, Any]
 
+_STATISTICS = {"mean": "mean", "median": "median", "p90": "90th percentile"}
+
 
 def _number(value: float | None) -> str:
     return "–" if value is None else f"{value:.3g}"
@@ -24,24 +26,22 @@ def _floats(values: list[float | None]) -> Any:
 
 
 def _by_sigma(rows: list[Results], key: str, absent: str = "–") -> str:
-    return ", ".join(
-        f"{absent if row[key] is None else _number(row[key])} at sigma {row['sigma']:g}" for row in rows
-    )
+    return ", ".join(f"{absent if row[key] is None else _number(row[key])} at sigma {row['sigma']:g}" for row in rows)
 
 
 def findings(results: Results) -> list[str]:
     """The main result of each study that ran."""
     check, studies = results["assumptions"], results.get("studies", {})
+    data, neurons = ("met" if check[part]["holds"] else "broken" for part in ("data", "neurons"))
     lines = [
-        f"Assumptions: the data {'meets' if check['data']['holds'] else 'breaks'} the first "
-        f"(mu = {_number(check['data']['mu'])}), and the neurons "
-        f"{'meet' if check['neurons']['holds'] else 'break'} the second "
-        f"({check['neurons']['one_class']} of {check['neurons']['count']} fire for one class only)."
+        f"The assumption on data is {data}: mu = {_number(check['data']['mu'])}.",
+        f"The assumption on neurons is {neurons}: {check['neurons']['one_class']} of "
+        f"{check['neurons']['count']} fire for one class only.",
     ]
     if "frequency" in studies:
         rows = studies["frequency"]["rows"]
         lines.append(
-            f"Distortion: as frequent as 1 - 2^-h in {sum(row['agrees'] for row in rows)} of "
+            f"Distortion: matches 1 - 2^-h in {sum(row['agrees'] for row in rows)} of "
             f"{len(rows)} cases; at most {max(row['after_probing'] for row in rows):.2%} after probing."
         )
     if "probing" in studies:
@@ -59,14 +59,12 @@ def findings(results: Results) -> list[str]:
         rows = [row for row in studies["error"]["rows"] if row["lp_share"] == 0]
         lines.append(f"Closed equation minus simulated loss, full: {_by_sigma(rows, 'closed_error')}.")
     if "share" in studies:
-        for name in ("mean", "median"):
-            shares = _by_sigma(studies["share"]["rows"], f"best_share_by_{name}")
-            lines.append(f"The probe's best share, by {name} loss: {shares}.")
+        for name, words in _STATISTICS.items():
+            rows = [row["best_share"] | {"sigma": row["sigma"]} for row in studies["share"]["rows"]]
+            lines.append(f"The probe's best share, by the loss's {words}: {_by_sigma(rows, name)}.")
     if "guarantees" in results:
         delta = results["options"]["delta"]
-        lines.append(
-            f"Epsilon with clipping, at delta {delta:g}: {_by_sigma(results['guarantees'], 'epsilon')}."
-        )
+        lines.append(f"Epsilon with clipping, at delta {delta:g}: {_by_sigma(results['guarantees'], 'epsilon')}.")
     return lines
 
 
@@ -78,9 +76,7 @@ def frequency_figure(study: Results) -> Figure:
         spans = (column["frequency"] - column["low"], column["high"] - column["frequency"])
         label, colour = ("clipped", "C1") if clipped else ("unclipped", "C0")
         places = column["neurons"] + shift
-        axes.errorbar(
-            places, column["frequency"], spans, fmt="o", color=colour, label=f"random head, {label}"
-        )
+        axes.errorbar(places, column["frequency"], spans, fmt="o", color=colour, label=f"random head, {label}")
         axes.plot(places, column["after_probing"], "x", color=colour, label=f"after probing, {label}")
     axes.plot(column["neurons"], column["predicted"], "k-", linewidth=1, label="$1 - 2^{-h}$")
     axes.set(xlabel="neurons, h", ylabel="share of heads that distort")
@@ -96,7 +92,7 @@ def alignment_figure(curves: list[Results]) -> Figure:
             axes.plot(curve["time"][1:], _floats(curve[sign][1:]), style, color=colour, label=label)
     axes.set(xscale="log", xlabel="time", ylabel="mean cosine with the class mean")
     axes.set_title(f"σ = {curves[0]['sigma']:g}")
-    axes.legend(frameon=False, fontsize="small")
+    figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=2)
     return figure
 
 
@@ -127,15 +123,12 @@ def loss_figure(curve: Results) -> Figure:
     return figure
 
 
-def share_figure(study: Results) -> Figure:
+def share_figure(study: Results, statistic: str) -> Figure:
     figure, axes = new_figure()
-    for index, row in enumerate(study["rows"]):
-        label, colour = f"σ = {row['sigma']:g}", f"C{index}"
-        axes.errorbar(
-            study["shares"], row["mean"], row["standard_error"], fmt=".-", color=colour, label=label
-        )
-        axes.plot(study["shares"], row["median"], ":", color=colour)
-    axes.set(yscale="log", xlabel="the probe's share", ylabel="final loss: mean, and median dotted")
+    for row in study["rows"]:
+        errors = row["standard_error"] if statistic == "mean" else None
+        axes.errorbar(study["shares"], row[statistic], errors, fmt=".-", label=f"σ = {row['sigma']:g}")
+    axes.set(yscale="log", xlabel="the probe's share", ylabel=f"final loss, {_STATISTICS[statistic]}")
     figure.legend(frameon=False, loc="outside right center", fontsize="small")
     return figure
 
@@ -147,6 +140,7 @@ def write_langevin_page(path: Path, results: Results) -> None:
         results=results,
         studies=results.get("studies", {}),
         findings=findings(results),
+        statistics=_STATISTICS,
         number=_number,
         schedule=_schedule,
         draw={

@@ -49,9 +49,7 @@ class Moment:
         return self.drift.losses.sum(axis=0)
 
 
-def simulate(
-    problem: Problem, heads: Array, dynamics: Dynamics, rng: np.random.Generator
-) -> Iterator[Moment]:
+def simulate(problem: Problem, heads: Array, dynamics: Dynamics, rng: np.random.Generator) -> Iterator[Moment]:
     """Yield the start and then the result of each step, with one path for each column of ``heads``."""
     parameters = problem.start(heads)
     step_size = dynamics.step_size

@@ -19,11 +19,9 @@ _RARE = 0.05
 _PROBING_HORIZON = 5  # Times --time: the noise needs that long to bring distortion back.
 
 
-def distorts(
-    problem: Problem, parameters: Parameters, max_grad_norm: float | None = None
-) -> NDArray[np.bool_]:
+def distorts(problem: Problem, parameters: Parameters, max_grad_norm: float | None = None) -> NDArray[np.bool_]:
     """For each path, whether full fine-tuning from here would at first turn some neuron away."""
-    return (alignment_rate(problem, parameters, max_grad_norm) < 0).any(axis=0)
+    return alignment_rate(problem, parameters, max_grad_norm).min(axis=0) < 0
 
 
 def simultaneous_interval(hits: int, trials: int, intervals: int) -> tuple[float, float]:
@@ -44,10 +42,11 @@ def frequency_study(setting: Setting) -> dict[str, Any]:
     """How often a random head distorts, against 1 − 2⁻ʰ, and how often a probed one does."""
     cases = list(itertools.product((None, setting.options.max_grad_norm), _WIDTHS))
     trials = _BATCHES_OF_HEADS * setting.options.paths
+    probing_time = 2 * setting.options.time  # Clipping slows the probe.
     rows = []
     for max_grad_norm, neurons in cases:
         problem = setting.problem(neurons)
-        dynamics = setting.dynamics(max_grad_norm=max_grad_norm)
+        dynamics = setting.dynamics(time=probing_time, max_grad_norm=max_grad_norm)
         heads = setting.heads(neurons, trials, f"frequency {neurons} {max_grad_norm}")
         batches = np.split(heads, _BATCHES_OF_HEADS, axis=1)
         hits = sum(int(distorts(problem, problem.start(batch), max_grad_norm).sum()) for batch in batches)
@@ -66,7 +65,7 @@ def frequency_study(setting: Setting) -> dict[str, Any]:
                 "after_probing": probed.mean(),
             }
         )
-    return {"heads": trials, "confidence": _CONFIDENCE, "rows": rows}
+    return {"heads": trials, "confidence": _CONFIDENCE, "probing_time": probing_time, "rows": rows}
 
 
 def alignment_study(setting: Setting) -> dict[str, Any]:
@@ -110,9 +109,7 @@ def probing_study(setting: Setting) -> dict[str, Any]:
     return {"target": _RARE, "horizon": horizon, "noiseless_bound": bound, "rows": rows}
 
 
-def median_duration(
-    problem: Problem, heads: Array, dynamics: Dynamics, rng: np.random.Generator
-) -> float | None:
+def median_duration(problem: Problem, heads: Array, dynamics: Dynamics, rng: np.random.Generator) -> float | None:
     """Over neurons that distort at first, the median time until the drift stops turning them away."""
     turning = alignment_rate(problem, problem.start(heads), dynamics.max_grad_norm) < 0
     at_start = np.count_nonzero(turning)

@@ -25,8 +25,10 @@ _STANDARD_ERRORS = 3
 
 
 def _summary(values: Array) -> dict[str, float]:
+    """With quantiles, because under clipping a few paths can dominate the mean of an exponential loss."""
     error = values.std(ddof=1) / math.sqrt(len(values))
-    return {"mean": float(values.mean()), "standard_error": float(error), "median": float(np.median(values))}
+    median, p90 = np.quantile(values, (0.5, 0.9)).tolist()
+    return {"mean": float(values.mean()), "standard_error": float(error), "median": median, "p90": p90}
 
 
 def _one_head(setting: Setting) -> Array:
@@ -73,9 +75,7 @@ def _loss_curve(setting: Setting, problem: Problem, dynamics: Dynamics) -> dict[
 
 def _limits(problem: Problem, heads: Array, dynamics: Dynamics) -> tuple[float, float]:
     if dynamics.lp_share < 1:
-        return full_limits(
-            dynamics.sigma, least_signed_cosine(problem.inputs, problem.labels), problem.linear
-        )
+        return full_limits(dynamics.sigma, least_signed_cosine(problem.inputs, problem.labels), problem.linear)
     products = kernel(problem, problem.start(heads), probing=True)
     below, above = comparison_equations(products, problem.labels, dynamics.sigma)
     return below.limit, above.limit
@@ -125,10 +125,7 @@ def error_study(setting: Setting) -> dict[str, Any]:
         rows.append(
             {"lp_share": lp_share, "sigma": sigma, **loss}
             | {"distance": math.sqrt(squared.mean()), "brownian": sigma * math.sqrt(2 * trained * end.time)}
-            | {
-                f"{name}_error": getattr(theory, name)[-1] - loss["mean"]
-                for name in ("flow", "open", "closed")
-            }
+            | {f"{name}_error": getattr(theory, name)[-1] - loss["mean"] for name in ("flow", "open", "closed")}
         )
     return {"rows": rows}
 
@@ -144,8 +141,6 @@ def share_study(setting: Setting) -> dict[str, Any]:
             for share in _SHARES
         ]
         columns = {name: [summary[name] for summary in summaries] for name in summaries[0]}
-        rows.append(
-            {"sigma": sigma, **columns}
-            | {f"best_share_by_{name}": _SHARES[int(np.argmin(columns[name]))] for name in ("mean", "median")}
-        )
+        best = {name: _SHARES[int(np.argmin(columns[name]))] for name in ("mean", "median", "p90")}
+        rows.append({"sigma": sigma, **columns, "best_share": best})
     return {"shares": _SHARES, "rows": rows}
