@@ -72,6 +72,8 @@ def test_an_unstable_step_size_is_refused_with_one_that_works(cli, tmp_path):
     [
         (("--mu", 0), "assumes it is positive"),
         (("--mu", 0.05, "--dimension", 2, "--examples", 40), "Raise --mu or --dimension"),
+        (("--studies", "share", "--sigmas", 30), "can't hold back noise"),
+        (("--sigmas", 1000), "overflowed"),
         (("--step-size", 50), "too large for --time"),
         (("--step-size", 1e-9), "Raise the step size"),
         (("--paths", 10**9), "Lower --paths"),

@@ -81,10 +81,17 @@ def final(problem: Problem, heads: Array, dynamics: Dynamics, rng: np.random.Gen
 def _require_stability(sharpest: Array, pull: Drift, dynamics: Dynamics, time: float) -> None:
     step_size = dynamics.step_size
     if not pull.losses.max() < 1e100:  # Its square must stay finite too, for standard errors.
+        if dynamics.max_grad_norm is not None:  # A clipped drift is bounded, so no step size would help.
+            raise OptionError(
+                f"The loss overflowed by time {time:g}: the clipped drift can't hold back noise of sigma "
+                f"{dynamics.sigma:g}. Lower --sigma, --sigmas, --time or --head-scale."
+            )
         cause, smaller = "the loss overflowed", step_size / 10
     elif np.count_nonzero(step_size * sharpest > _STABILITY_LIMIT) > max(1, _UNSTABLE_SHARE * len(sharpest)):
         cause = f"step × curvature passed {_STABILITY_LIMIT:g} on over {_UNSTABLE_SHARE:.0%} of the paths"
-        smaller = min(step_size / 2, 1 / float(np.quantile(sharpest, 1 - _UNSTABLE_SHARE)))
+        # Once paths have blown up, their curvature overstates what a finer run would meet.
+        enough = 1 / float(np.quantile(sharpest, 1 - _UNSTABLE_SHARE))
+        smaller = min(step_size / 2, max(step_size / 100, enough))
     else:
         return
     raise OptionError(
