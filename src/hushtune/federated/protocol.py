@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from hushtune.data.imageset import ImageSet
-from hushtune.options.simulate import SimulateOptions
+from hushtune.options.simulate import MethodOptions
 from hushtune.privacy.calibration import Request
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
@@ -33,11 +33,12 @@ class Message:
 class Federation:
     """``units`` maps each site's name to its N, in a fixed order. Only a simulation knows ``true_groups``."""
 
-    options: SimulateOptions
+    options: MethodOptions
     classes: tuple[str, ...]
     units: Mapping[str, int]
     named_classes: bool = True
     true_groups: Mapping[str, int] | None = None
+    input_shape: tuple[int, ...] | None = None  # Of the tensors that a user's Dataset feeds to a user's module.
 
 
 class Half(Protocol):
@@ -77,7 +78,7 @@ class SiteHalf(Half, Protocol):
 
 
 class Method(Protocol):
-    """Built as ``Method(federation, settings=None)``, which refuses bad options before any budget is spent.
+    """Built as ``Method(federation, settings=None, model=None)``, which refuses bad options before any charge.
 
     It holds public things only, such as the pretrained model, so the halves in one process may share it.
     ``settings`` is plain JSON of the chosen hyperparameters; given back, it overrides the defaults' rules.

@@ -1,0 +1,116 @@
+"""``hushtune.simulate``: deal the data to sites, run a federated method, and write the run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hushtune import console
+from hushtune.data import Data, load_data
+from hushtune.errors import OptionError
+from hushtune.federated import metrics as figures
+from hushtune.federated import registry
+from hushtune.federated.parties import make_plans
+from hushtune.federated.partition import Partition, Sites
+from hushtune.federated.protocol import Federation, Method
+from hushtune.federated.simulation import Simulation
+from hushtune.options.simulate import SimulateOptions
+from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
+from hushtune.runs.release import Run, parent_statements
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+def simulate(data: Any, **keywords: Any) -> Run:
+    """Train privately across simulated sites. The keywords mirror the flags of ``hushtune simulate``.
+
+    ``data`` and ``test`` may be paths or map-style Datasets, and ``model`` may be an ``nn.Module``.
+    """
+    model = keywords.pop("model") if isinstance(keywords.get("model"), nn.Module) else None
+    test = None if isinstance(keywords.get("test"), str | os.PathLike) else keywords.pop("test", None)
+    options = SimulateOptions.build(**keywords)
+    check_out(options.out, options.resume)
+    return prepare(data, options, model, test).run()
+
+
+@dataclass(frozen=True)
+class Job:
+    """A simulation that is checked and planned. Nothing is charged or written before ``run``."""
+
+    proposal: Proposal
+    method: Method
+    sites: Sites
+    model: nn.Module | None
+    twin: Run | None
+
+    def run(self, prepaid: Prepaid | None = None) -> Run:
+        with open_run(self.proposal, prepaid) as folder:
+            if folder.finished:
+                console.note(f"The run in {folder.path} had finished already.")
+                return Run.read(folder.path)
+            method = self.method
+            if self.proposal.options.resume and folder.settings != method.settings:
+                method = registry.build_method(method.federation, folder.settings, self.model)
+            simulation = Simulation(method, self.sites.train, folder.plans).run(folder.private / CHECKPOINT)
+            self._report(simulation, folder)
+            run = folder.publish(simulation.export)
+            (folder.private / CHECKPOINT).unlink(missing_ok=True)
+            return run
+
+    def _report(self, simulation: Simulation, folder: RunFolder) -> None:
+        federation, diagnostics = simulation.method.federation, simulation.server.half.diagnostics()
+        name = federation.options.method
+        metrics = figures.summarise(federation, simulation.evaluate(self.sites.test), diagnostics.get("assignment"))
+        if self.twin is not None:
+            metrics |= figures.fairness(metrics["sites"], self.twin.metrics["sites"])
+        metrics = {"method": name, **metrics, "settings": simulation.method.settings, "diagnostics": diagnostics}
+        folder.write_metrics(metrics)
+        if registry.learns_prompts(name):
+            from hushtune.reporting.prompts import write_report
+        else:
+            from hushtune.reporting.federation import write_report
+        write_report(folder.private / "report.html", metrics, folder.statement())
+
+
+def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None, test: Any = None) -> Job:
+    """``data`` may be a ``Data`` that is loaded already. ``model`` and ``test`` stand in for those options."""
+    registry.check_name(options.method)
+    partition = Partition.parse(options.partition, options.sites, options.group_column)
+    loaded = data if isinstance(data, Data) else load_data(data, options, options.test if test is None else test)
+    train = loaded.train
+    sites = partition.deal(train, loaded.test, options.seed)
+    fed_tensors = model is not None and hasattr(train.source, "tensor")
+    input_shape = tuple(train.source.tensor(int(train.rows[0])).shape) if fed_tensors else None  # type: ignore[attr-defined]
+    federation = sites.federation(options, loaded.named_classes, input_shape)
+    twin = _twin(options, federation)
+    method = registry.build_method(federation, model=model)
+    plans = make_plans(method)
+    fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
+    proposal = Proposal(
+        "simulate",
+        options,
+        options.dataset or loaded.name or f"in-memory:{fingerprints['data'][:16]}",
+        train.unit_column,
+        fingerprints,
+        plans,
+        method.settings,
+        (*sites.notes, *method.notes),
+        parent_statements(options.model if model is None else model, options.epsilon < float("inf"), train.unit_column),
+    )
+    return Job(proposal, method, sites, model, twin)
+
+
+def _twin(options: SimulateOptions, federation: Federation) -> Run | None:
+    if options.twin is None:
+        return None
+    twin = Run.read(options.twin)
+    parties: Mapping[str, Any] = {party["name"]: party for party in twin.statement["parties"]}
+    noised = any(m["noise_multiplier"] > 0 for party in parties.values() for m in party["mechanisms"])
+    if noised or {name: party["units"] for name, party in parties.items()} != federation.units:
+        raise OptionError(
+            f"The run in {options.twin} is no twin of this one. Make one with the same data, --partition, --sites "
+            "and --seed, and with --epsilon inf."
+        )
+    return twin

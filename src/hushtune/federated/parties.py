@@ -1,0 +1,147 @@
+"""A method's halves with what every method needs around them: a plan, randomness, checks, and a memory."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hushtune.data.imageset import ImageSet
+from hushtune.errors import RunError
+from hushtune.federated.messages import MessageError, check, decode, encode
+from hushtune.federated.protocol import Message, Method
+from hushtune.privacy.calibration import make_plan
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.plan import Plan, default_delta
+from hushtune.privacy.randomness import Randomness
+from hushtune.runs.checkpoint import load_state, save_state
+
+
+def make_plans(method: Method, sites: Iterable[str] | None = None) -> dict[str, Plan]:
+    """Each site's plan. Sites that differ only in N, and not in any sample rate, share one calibration."""
+    options, units = method.federation.options, method.federation.units
+    plans, calibrated = {}, {}
+    for site in units if sites is None else sites:
+        requests, count = method.budget(site), units[site]
+        delta = options.delta or default_delta(count)
+        key = (tuple(replace(r, batch_size=r.sample_rate(count)) for r in requests), delta, delta < 1 / count)
+        if key not in calibrated:
+            calibrated[key] = make_plan(requests, count, options.epsilon, delta)
+        plans[site] = replace(calibrated[key], units=count)
+    return plans
+
+
+class Site:
+    """A site's half under its plan, in memory. Use it bare only where no reply leaves the process."""
+
+    def __init__(self, method: Method, name: str, images: ImageSet, plan: Plan) -> None:
+        if images.unit_count != plan.units:
+            raise RunError(f"The plan of '{name}' was made for another number of units. Start a new run.")
+        self.method, self.name = method, name
+        self.curator = Curator(plan, Randomness(method.federation.options.insecure_noise_seed, stream=name))
+        self.half = method.site(name, images, self.curator)
+        self.answered = -1  # The latest round.
+
+    @property
+    def finished(self) -> bool:
+        return self.answered == self.method.rounds - 1
+
+    def reply(self, number: int, request: Message) -> Message:
+        if not self.answered < number < self.method.rounds:
+            raise MessageError(
+                f"Round {number} is past, or not in this run, so '{self.name}' won't answer it. "
+                "Resume the server from its latest state."
+            )
+        self.curator.randomness.begin(f"round-{number}")
+        reply = self.half.reply(number, request)
+        self.answered = number
+        return reply
+
+    def state(self) -> dict[str, Any]:
+        return {"answered": self.answered, "used": dict(self.curator.used), "half": self.half.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.answered = state["answered"]
+        self.curator.used.clear()
+        self.curator.used.update(state["used"])
+        self.half.restore(state["half"])
+
+
+class DurableSite:
+    """Says each round once. A reply is on disk at ``path``, with the state behind it, before it is returned.
+
+    The latest round's request gets the same bytes again, also after a restart. Any other request for a round
+    that is past gets a ``MessageError``. Only one process may use ``path`` at a time.
+    """
+
+    def __init__(self, site: Site, path: Path) -> None:
+        self.site, self._path = site, path
+        self._request, self._reply = "", b""
+        self._committed = True
+        if path.is_file():
+            self._load()
+        else:
+            self._commit()
+
+    def answer(self, number: int, request: bytes) -> bytes:
+        if not self._committed:  # An attempt failed before anything left, so its round may be redone.
+            self._load()
+        digest = hashlib.sha256(request).hexdigest()
+        if number == self.site.answered and self._request:
+            if digest != self._request:
+                raise MessageError(
+                    f"Round {number} has been answered, for another request, and a second answer would spend "
+                    "more privacy. Resume the server from its latest state."
+                )
+            return self._reply
+        message, method = decode(request), self.site.method
+        if 0 <= number < method.rounds:
+            check(message, method.request_shapes(number), f"The request of round {number}")
+        self._committed = False
+        self._request, self._reply = digest, encode(self.site.reply(number, message))
+        self._commit()
+        return self._reply
+
+    def _commit(self) -> None:
+        reply = torch.from_numpy(np.frombuffer(self._reply, np.uint8).copy())
+        save_state(self._path, {"site": self.site.state(), "request": self._request, "reply": reply})
+        self._committed = True
+
+    def _load(self) -> None:
+        state = load_state(self._path)
+        self.site.restore(state["site"])
+        self._request, self._reply = state["request"], state["reply"].numpy().tobytes()
+        self._committed = True
+
+
+class Server:
+    """The server's half, and the ``number`` of the round that it asks for next."""
+
+    def __init__(self, method: Method, plans: Mapping[str, Plan]) -> None:
+        self.method, self.number = method, 0
+        self._randomness = Randomness(method.federation.options.insecure_noise_seed, stream="server")
+        self.half = method.server(plans, self._randomness)
+
+    @property
+    def finished(self) -> bool:
+        return self.number == self.method.rounds
+
+    def absorb(self, replies: Mapping[str, Message]) -> None:
+        """Sums run in the federation's order, so the order of arrival changes no rounding."""
+        shapes = self.method.reply_shapes(self.number)
+        ordered = {site: replies[site] for site in self.method.federation.units if site in replies}
+        for site, reply in ordered.items():
+            check(reply, shapes, f"The reply of '{site}' in round {self.number}")
+        self._randomness.begin(f"round-{self.number}")
+        self.half.absorb(self.number, ordered)
+        self.number += 1
+
+    def state(self) -> dict[str, Any]:
+        return {"number": self.number, "half": self.half.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.number = state["number"]
+        self.half.restore(state["half"])
