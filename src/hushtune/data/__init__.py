@@ -6,7 +6,7 @@ from hushtune.data.folders import find_images
 from hushtune.data.imageset import ImageSet, Source
 from hushtune.data.layouts import dataset_name
 from hushtune.data.listing import Skipped
-from hushtune.data.loading import Data, load_data, load_labelled
+from hushtune.data.loading import Data, load_data, load_labelled, survey_data
 from hushtune.data.pixels import to_rgb
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "load_data",
     "load_labelled",
     "read_image",
+    "survey_data",
     "to_rgb",
 ]

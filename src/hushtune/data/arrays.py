@@ -18,9 +18,9 @@ from hushtune.data.columns import cell_text
 from hushtune.data.decoding import check_pixels
 from hushtune.data.faults import BadImage, check_limit, check_unpacked_size, quoted, reading
 from hushtune.data.listing import UNSPLIT, Listing, Splits, split_mentioned
-from hushtune.data.pixels import channel_axis
+from hushtune.data.pixels import array_extent
 from hushtune.data.spool import Spool
-from hushtune.data.trees import Archive, Tree
+from hushtune.data.trees import Archive, Tree, open_for_seeking
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 
@@ -103,9 +103,7 @@ def _listing(images: _Packed, labels: _Packed, options: DataOptions) -> Listing:
     labels.check(options)
     count = images.shape[0]
     try:
-        axis = channel_axis(images.shape[1:])
-        height, width = (side for i, side in enumerate(images.shape[1:]) if i != axis)
-        check_pixels((width, height), options.max_pixels)
+        check_pixels(array_extent(images.shape[1:])[:2], options.max_pixels)
     except BadImage as error:
         raise DataError(f"Can't use an image of {images.name}: {error}.") from error
     if labels.shape[0] != count:
@@ -149,8 +147,7 @@ def idx_splits(tree: Tree, folder: str, options: DataOptions, only: str | None =
     if only and (match := IDX_NAME.fullmatch(only)):
         return {UNSPLIT: partial(_list_idx, tree, pairs[match[1].lower()], options)}
     splits: Splits = {
-        split_mentioned(prefix) or UNSPLIT: partial(_list_idx, tree, pair, options)
-        for prefix, pair in pairs.items()
+        split_mentioned(prefix) or UNSPLIT: partial(_list_idx, tree, pair, options) for prefix, pair in pairs.items()
     }
     if len(splits) < len(pairs):
         raise DataError(f"{tree.name(folder)} holds several sets of IDX files. Give one images file.")
@@ -190,7 +187,7 @@ def _open_idx(tree: Tree, path: str) -> Iterator[_Packed]:
 def npz_splits(tree: Tree, path: str, options: DataOptions) -> Splits:
     """Arrays named train_images and train_labels, or x_train and y_train, and so for val and test."""
     with reading(tree.name(path), "an .npz file"):
-        archive = Archive(tree.open(path), tree.name(path), options, "an .npz file")
+        archive = Archive(open_for_seeking(tree, path), tree.name(path), options, "an .npz file")
     members = archive.children("")[1]
     pairs: dict[str, dict[str, str]] = {}
     for member in members:
@@ -220,9 +217,7 @@ def _list_npz(archive: Archive, pair: dict[str, str], options: DataOptions) -> L
 def _open_npy(archive: Archive, member: str) -> Iterator[_Packed]:
     npy = np.lib.format
     with archive.open(member) as stream:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        )
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, fortran_order, dtype = read_header(stream)
         name = archive.name(member.removesuffix(".npy"))
         yield _Packed(name, stream, shape, dtype, archive.size(member), fortran_order)

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from hushtune import console
 from hushtune.data.columns import match_column, no_such_column
 from hushtune.data.faults import BadImage
 from hushtune.data.listing import Items, Listing
-from hushtune.data.sources import digest_of, picture_of
+from hushtune.data.sources import describe_array, digest_of, picture_of
 from hushtune.options.data import DataOptions
 
 _ROWS_A_BLOCK = 64
@@ -60,12 +62,14 @@ def check_images(listing: Listing, options: DataOptions, needs_unit: bool) -> Ch
                         checked.columns[name] = headers[name]
                 headers[name][row] = value
             # A misspelt --unit is told now, not after an hour of decoding.
-            if needs_unit and len(checked.digests) == min(len(rows), _ROWS_A_BLOCK):
-                require_unit(checked, options)
+            if needs_unit and len(checked.digests) == _ROWS_A_BLOCK:
+                _require_unit(checked, options)
+    if needs_unit and checked.digests:
+        _require_unit(checked, options)
     return checked
 
 
-def require_unit(checked: Checked, options: DataOptions) -> None:
+def _require_unit(checked: Checked, options: DataOptions) -> None:
     if options.unit is not None and not match_column(checked.columns, options.unit):
         raise no_such_column(checked.columns, options.unit)
 
@@ -73,6 +77,8 @@ def require_unit(checked: Checked, options: DataOptions) -> None:
 def _examine(items: Items, options: DataOptions, row: int) -> _Facts | str:
     try:
         stored = items.fetch(row)
+        if isinstance(stored, np.ndarray) and stored.dtype == np.uint8:  # Any bytes are a picture.
+            return _Facts(digest_of(stored), *describe_array(stored, options.max_pixels), {})
         # A JPEG at an eighth of its size still has all of its bytes decoded.
         decoded = picture_of(stored, options.max_pixels, at_least=1, field=options.unit)
     except BadImage as error:

@@ -27,22 +27,23 @@ def read_class_file(path: Path, options: DataOptions) -> tuple[str, ...]:
     with reading(str(path), "a list of classes"), path.expanduser().open("rb") as stream:
         content = stream.read(_LARGEST_FILE + 1)
         if len(content) > _LARGEST_FILE:
-            raise DataError(
-                f"{path} is too large for a list of classes. Give a text file of one name a line."
-            )
+            raise DataError(f"{path} is too large for a list of classes. Give a text file of one name a line.")
         text = decode_text(content)
     lines = text.split("\n", 2 * options.max_classes + 100)
     names = [name for line in lines if (name := _unquote(tidy(line).rstrip(",;\t ")))]
     check_limit(options, "max_classes", len(names), f"{path} names too many classes")
     if not names or "\0" in text:
         raise DataError(f"{path} names no classes. Give a text file of one name a line.")
-    numbered = [match for name in names if (match := _NUMBERED_LINE.fullmatch(name))]
-    if len(numbered) >= max(2, len(names) - 1) and sorted(int(m[1]) for m in numbered) == [
-        *range(len(numbered))
-    ]:
-        if len(numbered) == len(names) or not _NUMBERED_LINE.fullmatch(names[0]):
-            names = [_unquote(m[2]) for m in sorted(numbered, key=lambda m: int(m[1]))]
-    return distinct_names(names, str(path))
+    return distinct_names(_by_own_numbers(names) or names, str(path))
+
+
+def _by_own_numbers(lines: list[str]) -> list[str] | None:
+    """The names in label order, if the lines under any header start with the labels 0, 1, 2 in any order."""
+    matches = [_NUMBERED_LINE.fullmatch(line) for line in lines]
+    numbered = sorted((int(match[1]), _unquote(match[2])) for match in matches if match)
+    if all(matches[1:]) and len(numbered) > 1 and [number for number, _ in numbered] == [*range(len(numbered))]:
+        return [name for _, name in numbered]
+    return None
 
 
 def _unquote(name: str) -> str:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from hushtune.data.faults import quoted
+from hushtune.data.faults import printable, quoted
 from hushtune.data.imageset import ImageSet
 from hushtune.errors import DataError
 
@@ -18,7 +18,7 @@ def tidy(text: str) -> str:
     """Text without outer spaces or invisible marks, in one Unicode form."""
     if text.isascii():
         return text.strip().strip("\x1a")
-    return unicodedata.normalize("NFC", text.translate(_INVISIBLE)).strip()
+    return unicodedata.normalize("NFC", printable(text).translate(_INVISIBLE)).strip()
 
 
 def cell_text(value: Any) -> str:

@@ -85,9 +85,7 @@ class DatasetItems:
             return to_rgb(image)
         values = _array(image)
         if values.dtype.kind not in "biuf":
-            raise BadImage(
-                f"its image is {type(image).__name__}: give a PIL image, a path, an array or a tensor"
-            )
+            raise BadImage(f"its image is {type(image).__name__}: give a PIL image, a path, an array or a tensor")
         return values
 
 

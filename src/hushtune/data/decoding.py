@@ -26,6 +26,7 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
 _LARGE_FILE = 32 << 20
 _MOST_BYTES_A_PIXEL = 32
 HEAD_BYTES = 348
+MISSING = "the file is missing: check its path"
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,7 @@ def read_file(tree: Tree, path: str, max_pixels: int) -> bytes:
             with tree.open(path) as stream:
                 width, height = _stated_size(stream, max_pixels)
             if size > _LARGE_FILE + _MOST_BYTES_A_PIXEL * width * height:
-                raise BadImage(
-                    f"{size:,} bytes are far too many for {width} × {height} pixels: save it again"
-                )
+                raise BadImage(f"{size:,} bytes are far too many for {width} × {height} pixels: save it again")
         with tree.open(path) as stream:
             return stream.read(size + 1)
 
@@ -95,8 +94,8 @@ def _explained() -> Iterator[None]:
         yield
     except BadImage:
         raise
-    except FileNotFoundError as error:
-        raise BadImage("the file is missing: check its path") from error
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise BadImage(MISSING) from error
     except PermissionError as error:
         raise BadImage("you have no permission to read it: ask its owner") from error
     except Exception as error:  # Decoders raise nearly every exception on damaged input.
@@ -195,8 +194,7 @@ def _decode_as(content: bytes, layout: str) -> NDArray[np.uint8]:
     """Decode again with another byte layout: Pillow keeps only one byte of a 16-bit colour sample."""
     image: Any = Image.open(io.BytesIO(content))
     image.tile = [
-        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-        for tile in image.tile
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout) for tile in image.tile
     ]
     return np.asarray(image)
 

@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hushtune.data.columns import header_key
-from hushtune.data.faults import BadImage, cause
+from hushtune.data.faults import BadImage
 from hushtune.data.pixels import VOLUME_REMEDY, stretch, window
 
 _FIELDS = ("PatientID", "StudyInstanceUID", "InstitutionName")
 # Old files have no preamble, and start at the first tag of group 2 or 8.
-_BARE_START = re.compile(
-    rb"[\x02\x08]\x00[\x00-\x18]\x00(UL|CS|UI|OB|.\x00\x00\x00)|\x00\x08\x00.(UL|CS)", re.S
-)
+_BARE_START = re.compile(rb"[\x02\x08]\x00[\x00-\x18]\x00(UL|CS|UI|OB|.\x00\x00\x00)|\x00\x08\x00.(UL|CS)", re.S)
 
 
 def is_dicom(head: bytes) -> bool:
@@ -71,6 +69,8 @@ def _keywords() -> dict[str, str]:
 
 
 def _samples(file: Any) -> NDArray[Any]:
+    if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise BadImage("it is a DICOM header without pixels: export it again, or leave it out")
     uid = _pydicom().uid
     if not file.file_meta.get("TransferSyntaxUID"):
         implicit, little = file.original_encoding
@@ -81,8 +81,8 @@ def _samples(file: Any) -> NDArray[Any]:
         values = _pydicom().pixels.pixel_array(file)
     except (RuntimeError, NotImplementedError) as error:
         raise BadImage(
-            f"its DICOM compression, {syntax.name}, can't be decoded ({cause(error)[:80]}): "
-            "pip install pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg, or export it uncompressed"
+            f"its DICOM compression, {syntax.name}, is damaged or has no decoder: export it uncompressed, or "
+            "pip install 'hushtune[dicom]'"
         ) from error
     if values.ndim > (2 if file.SamplesPerPixel == 1 else 3):
         raise BadImage(f"it is a multi-frame DICOM file: {VOLUME_REMEDY}")

@@ -1,5 +1,6 @@
 """How the readers refuse: one image or row at a time, or a whole file."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -39,6 +40,14 @@ def check_limit(options: DataOptions, limit: str, amount: float, finding: str) -
 
 def check_unpacked_size(options: DataOptions, size: int, name: str) -> None:
     check_limit(options, "max_archive_gb", size / 1e9, f"{name} claims to unpack to {size / 1e9:,.3g} GB")
+
+
+def printable(text: str) -> str:
+    """Text that can be encoded. A file name that is not UTF-8 is taken as Windows-1252."""
+    if text.isascii():
+        return text
+    text = re.sub("[\udc80-\udcff]", lambda odd: bytes([ord(odd[0]) & 255]).decode("cp1252", "replace"), text)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def counted(count: int, noun: str) -> str:

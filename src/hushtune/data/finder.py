@@ -36,15 +36,11 @@ class Finder:
     def find_all(self, cells: Sequence[str], splits: Sequence[str]) -> tuple[list[str], dict[int, str]]:
         """A path for each cell, and a fault for each that fits several files. A missing file keeps its path."""
         written = [cell.strip().replace("\\", "/").removeprefix("file://") for cell in cells]
-        matches = [
-            self._follow(cell, path) if path else [] for cell, path in zip(cells, written, strict=True)
-        ]
+        matches = [self._follow(cell, path) if path else [] for cell, path in zip(cells, written, strict=True)]
         # Search only if no path leads anywhere: otherwise a missing file could be taken for a namesake.
         if any(written) and not any(matches):
             matches = self._search(written, splits)
-        paths = [
-            found[0] if found else self._join(path) for found, path in zip(matches, written, strict=True)
-        ]
+        paths = [found[0] if found else self._join(path) for found, path in zip(matches, written, strict=True)]
         faults = {
             row: f"{cells[row]!r} could be any of {quoted(found, 3)}: write its whole path"
             for row, found in enumerate(matches)
@@ -56,9 +52,7 @@ class Finder:
         return posixpath.join(self._base, path.removeprefix("./"))
 
     def _follow(self, cell: str, path: str) -> list[str]:
-        for exact in dict.fromkeys(
-            (self._join(path), self._join(cell), posixpath.normpath(self._join(path)))
-        ):
+        for exact in dict.fromkeys((self._join(path), self._join(cell), posixpath.normpath(self._join(path)))):
             if self._tree.is_file(exact):
                 return [exact]
         *folders, name = posixpath.normpath(tidy(path) or ".").split("/")
@@ -67,9 +61,7 @@ class Finder:
             if folder == "..":
                 places = [posixpath.normpath(posixpath.join(place, "..")) for place in places]
             else:
-                places = [
-                    inner for place in places for inner in self._inside(place)[0].get(_fold(folder), ())
-                ]
+                places = [inner for place in places for inner in self._inside(place)[0].get(_fold(folder), ())]
         return [file for place in places for file in self._inside(place)[1].get(_fold(name), ())]
 
     def _inside(self, folder: str) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
@@ -99,9 +91,7 @@ class Finder:
         matches = []
         for path, split in zip(written, splits, strict=True):
             key = _fold(posixpath.normpath(tidy(ntpath.splitdrive(path)[1]) or "."))
-            found = by_ending.get(key) or next(
-                (by_whole[end] for end in _endings(key) if end in by_whole), []
-            )
+            found = by_ending.get(key) or next((by_whole[end] for end in _endings(key) if end in by_whole), [])
             if len(found) > 1:
                 found = [f for f in found if split in map(split_named, f[start:].split("/")[:-1])] or found
             matches.append(found)

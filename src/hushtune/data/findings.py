@@ -46,9 +46,7 @@ def shared_units(train: ImageSet, test: ImageSet) -> list[str]:
 
 def person_columns(images: ImageSet) -> list[str]:
     """The columns that are named like a person's id."""
-    return [
-        name for name, cells in images.columns.items() if _PERSON.fullmatch(header_key(name)) and any(cells)
-    ]
+    return [name for name, cells in images.columns.items() if _PERSON.fullmatch(header_key(name)) and any(cells)]
 
 
 def warnings_about(train: ImageSet, test: ImageSet | None) -> Iterator[str]:

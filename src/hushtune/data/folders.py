@@ -3,11 +3,13 @@
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from hushtune import console
+from hushtune.data.columns import tidy
 from hushtune.data.decoding import HEAD_BYTES, looks_like_image
 from hushtune.data.faults import check_limit, counted, quoted
 from hushtune.data.listing import Listing
@@ -68,7 +70,6 @@ def list_class_folders(tree: Tree, folder: str, options: DataOptions) -> Listing
     found = list(islice(images_under(tree, folder), options.max_rows + 1))
     check_limit(options, "max_rows", len(found), f"{tree.name(folder)} holds too many images")
     paths, labels, subfolders, loose = [], [], [], []
-    shared: dict[str, str] = {}
     for path in found:
         *parts, name = path[start:].split("/")
         if not parts:
@@ -76,8 +77,8 @@ def list_class_folders(tree: Tree, folder: str, options: DataOptions) -> Listing
             continue
         label, subfolder = "/".join(parts[:depth]), "".join(parts[depth : depth + 1])
         paths.append(path)
-        labels.append(shared.setdefault(label, label))
-        subfolders.append(shared.setdefault(subfolder, subfolder))
+        labels.append(sys.intern(label))
+        subfolders.append(sys.intern(tidy(subfolder)))
     if loose and paths:
         console.warn(
             f"Left out {counted(len(loose), 'image')} in {tree.name(folder)} that no class folder holds: "

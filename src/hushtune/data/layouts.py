@@ -11,18 +11,17 @@ from hushtune import console
 from hushtune.data.arrays import IDX_NAME, idx_splits, npz_splits
 from hushtune.data.columns import label_key
 from hushtune.data.datasets import dataset_splits
+from hushtune.data.discovery import find_manifests
 from hushtune.data.faults import quoted
 from hushtune.data.folders import IMAGE_SUFFIX, holds_images, list_class_folders
-from hushtune.data.headers import NoHeader, choose_label_column, choose_path_column
 from hushtune.data.listing import UNSPLIT, Listing, Splits, split_mentioned, split_named
 from hushtune.data.manifests import manifest_splits
-from hushtune.data.tables import TABLE_SUFFIXES, Table, read_tables
-from hushtune.data.trees import DISK, Tree, locate, walk
+from hushtune.data.tables import TABLE_SUFFIXES, read_tables
+from hushtune.data.trees import Tree, locate, walk
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 
 _KINDS = "class folders, a manifest (CSV, TSV, JSONL, xlsx or Parquet), a zip, IDX files or an .npz file"
-_PREDICTIONS = ["path", "label", "probability"]
 
 
 def dataset_name(path: str | os.PathLike[str]) -> str:
@@ -58,16 +57,21 @@ def _file_splits(tree: Tree, path: str, options: DataOptions) -> Splits:
     return manifest_splits(tree, folder, read_tables(tree, path, options), options)
 
 
-def _folder_splits(
-    tree: Tree, folder: str, options: DataOptions, classes: set[str], top: bool = True
-) -> Splits:
+def _folder_splits(tree: Tree, folder: str, options: DataOptions, classes: set[str], top: bool = True) -> Splits:
     folders, files = tree.children(folder)
     if splits := idx_splits(tree, folder, options):
         return splits
-    tables, refusal = _manifests_in(tree, folder, files, options)
-    if tables:
-        return manifest_splits(tree, folder, tables, options)
     inner = {name: posixpath.join(folder, name) for name in folders}
+    tables, refusal = find_manifests(tree, folder, options)
+    if tables:
+        splits = manifest_splits(tree, folder, tables, options)
+        if all(table.split for table in tables):  # Class folders in train/ may go with a test.csv.
+            for name, path in inner.items():
+                if (split := split_named(name)) and holds_images(tree, path):
+                    splits.setdefault(split, partial(_list_split, tree, path, options, classes))
+        return splits
+    if refusal and (options.label_column or options.path_column or options.image_folder):
+        raise refusal
     filled = [name for name in folders if holds_images(tree, inner[name])]
     if not filled and not holds_images(tree, folder, depth=0):
         packs = [name for name in files if name.lower().endswith(".npz")]
@@ -114,9 +118,7 @@ def _split_folders(tree: Tree, folders: dict[str, str], classes: set[str]) -> di
         path = folders[name]
         return not holds_images(tree, path, depth=0) or any(map(_is_pack, tree.children(path)[1]))
 
-    if not named or (
-        classes and all(label_key(name) in classes for name in named) and not any(map(has_labels, named))
-    ):
+    if not named or (classes and all(label_key(name) in classes for name in named) and not any(map(has_labels, named))):
         return {}
     if others:
         train = next((name for name, split in named.items() if split == "train"), None)
@@ -130,52 +132,3 @@ def _split_folders(tree: Tree, folders: dict[str, str], classes: set[str]) -> di
     if len(set(named.values())) < len(named):
         raise DataError(f"Two of the folders {quoted(named)} stand for the same split. Rename or join them.")
     return {split: folders[name] for name, split in named.items()}
-
-
-def _manifests_in(
-    tree: Tree, folder: str, files: list[str], options: DataOptions
-) -> tuple[list[Table], DataError | None]:
-    """The tables in a folder that list images with labels, and why another table there was not taken."""
-    found: dict[str, list[Table]] = {}
-    refusal = None
-    for name in files:
-        path = posixpath.join(folder, name)
-        if (
-            not name.lower().endswith(TABLE_SUFFIXES)
-            or "submission" in name.lower()
-            or not tree.is_file(path)
-        ):
-            continue
-        try:
-            tables = read_tables(tree, path, options)
-            choose_label_column(tables[0].columns, tables[0].name, options)
-            if not tables[0].image_column:
-                choose_path_column(tables[0].columns, tables[0].name, options)
-        except NoHeader as error:
-            refusal = refusal or error
-            continue
-        if list(tables[0].columns) != _PREDICTIONS and _lists_images(tree, folder, tables[0], options):
-            found[name] = tables
-    splits = {name: split_mentioned(name) for name in found}
-    shards = all(name.lower().endswith(".parquet") and any(map(str.isdigit, name)) for name in found)
-    if len(found) > 1 and not shards and (None in splits.values() or len(set(splits.values())) < len(found)):
-        raise DataError(f"{tree.name(folder)} holds the manifests {quoted(found)}. Give the path of one.")
-    for name, tables in found.items():
-        for table in tables:
-            table.split = table.split or splits[name]
-    if found and tree is DISK:
-        console.note(f"Reading {quoted(found, 3)} in {tree.name(folder)}.")
-    return [table for tables in found.values() for table in tables], refusal
-
-
-def _lists_images(tree: Tree, folder: str, table: Table, options: DataOptions) -> bool:
-    """Beside class folders, a table of ids and labels may be about something else, such as the classes."""
-    if table.image_column or options.image_folder or options.path_column:
-        return True
-    cells = table.columns[choose_path_column(table.columns, table.name, options)][:100]
-    if any(IMAGE_SUFFIX.search(cell.strip()) for cell in cells):
-        return True
-    ids = {label_key(posixpath.basename(cell.replace("\\", "/"))) for cell in cells}
-    return any(
-        label_key(IMAGE_SUFFIX.sub("", posixpath.basename(path))) in ids for path in walk(tree, folder, 4)
-    )

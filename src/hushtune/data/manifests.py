@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from hushtune.data.columns import header_key, tidy
+from hushtune.data.columns import header_key, match_column, tidy
 from hushtune.data.faults import check_limit
 from hushtune.data.finder import Finder
 from hushtune.data.headers import choose_label_column, choose_path_column, choose_split_column
@@ -61,7 +61,7 @@ def row_splits(table: Table, options: DataOptions) -> list[str]:
     """Each row's split. A row with an unknown one gets a fault, and is listed with the training rows."""
     column = choose_split_column(table.columns, table.name, options)
     if column is None:
-        return [table.split or UNSPLIT] * len(table.lines)
+        return _splits_by_folder(table) or [table.split or UNSPLIT] * len(table.lines)
     meanings = {value: split_named(tidy(value)) for value in set(table.columns[column])}
     for row, value in enumerate(table.columns[column]):
         if not meanings[value]:
@@ -69,9 +69,19 @@ def row_splits(table: Table, options: DataOptions) -> list[str]:
     return [meanings[value] or "train" for value in table.columns[column]]
 
 
-def table_splits_of(
-    items: Items, tables: Sequence[Table], splits: Sequence[str], options: DataOptions
-) -> Splits:
+def _splits_by_folder(table: Table) -> list[str] | None:
+    """Hugging Face's layout: a metadata file beside train/ and test/ takes the splits from its paths."""
+    if not posixpath.basename(table.name).lower().startswith("metadata."):
+        return None
+    paths = table.columns.get(match_column(table.columns, "file_name") or "", [])
+    starts = [path.replace("\\", "/").removeprefix("./").partition("/")[0] for path in paths]
+    splits = {start: split_named(start) for start in set(starts) if start}
+    if "train" not in splits.values() or None in splits.values():
+        return None
+    return [splits.get(start) or "train" for start in starts]
+
+
+def table_splits_of(items: Items, tables: Sequence[Table], splits: Sequence[str], options: DataOptions) -> Splits:
     """Join the tables end to end, as the rows of ``items``, and part them by ``splits``."""
     if not splits:
         raise DataError(f"{tables[0].name} has no rows under its header. List one image a row.")

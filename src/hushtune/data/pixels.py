@@ -35,7 +35,6 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def bare(picture: Image.Image) -> Image.Image:
     """Drop the metadata, so that nothing turns the picture a second time."""
     picture.info = {}
-    picture.getexif().clear()
     return picture
 
 
@@ -67,13 +66,18 @@ def flatten(image: Image.Image) -> Image.Image:
 
 
 def stretch(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Map the image's lowest finite value to 0 and its highest to 255. NaN becomes 0."""
+    """Map the image's lowest finite value to 0 and its highest to 255. NaN becomes 0.
+
+    An image that spans most of the 16-bit range was made for that range, and is only scaled down.
+    """
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
     if not finite.size:
         raise BadImage("none of its pixels is a finite number")
     low, high = float(finite.min()), float(finite.max())
     if low == high:  # A flat picture has no contrast to keep, so it keeps its place in the usual range.
         low, high = 0.0, 1.0 if values.dtype.kind == "f" else 65535.0
+    elif values.dtype.kind != "f" and low >= 0 and high <= 65535 and high - low > 0.75 * 65535:
+        low, high = 0.0, 65535.0
     return window(values, low, high)
 
 
@@ -87,7 +91,14 @@ def window(values: NDArray[Any], low: float, high: float) -> NDArray[np.uint8]:
         return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
 
 
-def channel_axis(shape: tuple[int, ...]) -> int | None:
+def array_extent(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """The width, height and channels of one image's array."""
+    axis = _channel_axis(shape)
+    height, width = (side for index, side in enumerate(shape) if index != axis)
+    return width, height, 1 if axis is None else shape[axis]
+
+
+def _channel_axis(shape: tuple[int, ...]) -> int | None:
     """Where one image's channels are, or None if it has none. Any other shape is refused."""
     if 0 in shape or len(shape) < 2:
         raise BadImage(f"its shape, {shape}, is not height × width, with or without channels")
@@ -97,9 +108,7 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
         for axis in (2, 0):
             if shape[axis] in counts:
                 return axis
-    raise BadImage(
-        f"its shape, {shape}, is that of a volume, or has neither 1, 3 nor 4 channels: {VOLUME_REMEDY}"
-    )
+    raise BadImage(f"its shape, {shape}, is that of a volume, or has neither 1, 3 nor 4 channels: {VOLUME_REMEDY}")
 
 
 def has_usual_range(values: NDArray[Any]) -> bool:
@@ -122,7 +131,7 @@ def array_to_rgb(values: NDArray[Any]) -> Image.Image:
     """The picture in an HW, HWC or CHW array. Values run 0 to 1, or 0 to 255; any others are stretched."""
     if values.dtype.kind not in "biuf":
         raise BadImage(f"it holds {values.dtype} values, not pixels")
-    axis = channel_axis(values.shape)
+    axis = _channel_axis(values.shape)
     if axis is not None:
         values = values.squeeze(axis) if values.shape[axis] == 1 else np.moveaxis(values, axis, 2)
     if values.dtype != np.uint8:

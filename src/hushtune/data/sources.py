@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from hushtune.data.decoding import Decoded, check_pixels, decode, read_file
-from hushtune.data.faults import BadImage
+from hushtune.data.faults import BadImage, counted, printable
 from hushtune.data.imageset import digest_array, digest_bytes
 from hushtune.data.listing import Items, Stored
-from hushtune.data.pixels import array_to_rgb, channel_axis
+from hushtune.data.pixels import array_extent, array_to_rgb
 from hushtune.data.spool import Spool
 from hushtune.data.trees import Tree
 from hushtune.errors import DataError
@@ -27,10 +29,20 @@ def picture_of(stored: Stored, max_pixels: int, at_least: int | None, field: str
     if isinstance(stored, Image.Image):
         check_pixels(stored.size, max_pixels)
         return Decoded(stored, stored.size, stored.mode)
-    picture = array_to_rgb(stored)
-    check_pixels(picture.size, max_pixels)
-    axis = channel_axis(stored.shape)
-    return Decoded(picture, picture.size, f"{1 if axis is None else stored.shape[axis]} × {stored.dtype}")
+    size, mode = describe_array(stored, max_pixels)
+    return Decoded(array_to_rgb(stored), size, mode)
+
+
+def describe_array(values: NDArray[Any], max_pixels: int) -> tuple[tuple[int, int], str]:
+    """An array's size as a picture, and its mode."""
+    return _describe(values.shape, values.dtype, max_pixels)
+
+
+@lru_cache(maxsize=64)
+def _describe(shape: tuple[int, ...], dtype: np.dtype[Any], max_pixels: int) -> tuple[tuple[int, int], str]:
+    width, height, channels = array_extent(shape)
+    check_pixels((width, height), max_pixels)
+    return (width, height), f"{counted(channels, 'channel')} of {dtype.name}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,7 @@ class CheckedSource:
         return picture_of(self._unchanged(row), self.max_pixels, at_least).picture
 
     def name(self, row: int) -> str:
-        return self.items.name(row)
+        return printable(self.items.name(row))
 
     def _unchanged(self, row: int) -> Stored:
         try:

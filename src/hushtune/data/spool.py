@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from hushtune.data.faults import cause
 from hushtune.errors import DataError
@@ -38,6 +39,17 @@ class Spool:
         with self._lock:
             self.file.seek(start)
             return self.file.read(size)
+
+
+def scratch_copy(stream: IO[bytes]) -> IO[bytes]:
+    with _writing():
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+    while chunk := stream.read(1 << 22):
+        with _writing():
+            copy.write(chunk)
+    with _writing():
+        copy.seek(0)
+    return copy
 
 
 @contextmanager

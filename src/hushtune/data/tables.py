@@ -16,7 +16,7 @@ from hushtune.data.faults import check_limit, check_unpacked_size, quoted, readi
 from hushtune.data.headers import NoHeader, choose_image_column, is_header, no_header
 from hushtune.data.listing import split_named
 from hushtune.data.spool import Spool
-from hushtune.data.trees import Archive, Tree
+from hushtune.data.trees import Archive, Tree, open_for_seeking
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 from hushtune.options.text import find_encoding
@@ -24,7 +24,7 @@ from hushtune.options.text import find_encoding
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".parquet")
 _ROWS_ABOVE_HEADER = 100
 _LONGEST_LINE = 1 << 20
-_LARGEST_WORKBOOK = 1 << 30
+_LARGEST_TABLE = 1 << 30
 
 
 @dataclass
@@ -60,7 +60,9 @@ class Table:
 def read_tables(tree: Tree, path: str, options: DataOptions) -> list[Table]:
     """A file's one table, or a workbook's sheets named after splits."""
     name, suffix = tree.name(path), posixpath.splitext(path)[1].lower()
-    with reading(name, "a manifest"), tree.open(path) as stream:
+    if suffix != ".parquet" and tree.size(path) > _LARGEST_TABLE:
+        raise DataError(f"{name} is over 1 GB. Drop the columns that you don't need, or save it as Parquet.")
+    with reading(name, "a manifest"), open_for_seeking(tree, path) as stream:
         head = stream.read(8)
         stream.seek(0)
         if head.startswith(b"PAR1") or suffix == ".parquet":
@@ -85,9 +87,7 @@ def _open_text(stream: IO[bytes], name: str, options: DataOptions) -> IO[str]:
     newlines = returns = 0
     for chunk in _chunks(stream):
         if len(chunk) == _LONGEST_LINE and b"\n" not in chunk and b"\r" not in chunk:
-            raise NoHeader(
-                f"{name} has a line of over a million characters. Give a table of one image a row."
-            )
+            raise NoHeader(f"{name} has a line of over a million characters. Give a table of one image a row.")
         newlines, returns = newlines + chunk.count(b"\n"), returns + chunk.count(b"\r")
         if (newlines or returns) > options.max_rows + _ROWS_ABOVE_HEADER:
             check_limit(options, "max_rows", newlines or returns, f"{name} has too many rows")
@@ -150,10 +150,10 @@ def _read_jsonl(text: IO[str], name: str) -> Table:
     table = Table(name, {})
     spellings: dict[str, str] = {}
     for number, line in enumerate(text, 1):
-        if not (line := tidy(line) and line.strip().strip("\ufeff")):
+        if not tidy(line):
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line.strip().strip("\ufeff"))
         except ValueError:
             record = None
         if not isinstance(record, dict):
@@ -169,7 +169,7 @@ def _read_workbook(stream: IO[bytes], name: str, options: DataOptions) -> list[T
     import openpyxl
 
     archive = Archive(stream, name, options.model_copy(update={"max_rows": 100_000}), "a workbook")
-    if archive.unpacked_size > _LARGEST_WORKBOOK:
+    if archive.unpacked_size > _LARGEST_TABLE:
         raise DataError(f"{name} unpacks to over 1 GB. Save it as CSV.")
     tables: list[Table] = []
     seen: list[list[str]] = []
@@ -193,6 +193,7 @@ def _read_workbook(stream: IO[bytes], name: str, options: DataOptions) -> list[T
 
 
 def _sheet_rows(sheet: Any, name: str, options: DataOptions) -> Iterator[tuple[int, list[str]]]:
+    check_limit(options, "max_rows", (sheet.max_row or 0) - _ROWS_ABOVE_HEADER, f"{name} has too many rows")
     sheet.reset_dimensions()  # Some programs write a wrong extent, which would hide rows.
     for number, cells in enumerate(sheet.iter_rows(), 1):
         check_limit(options, "max_rows", number - _ROWS_ABOVE_HEADER, f"{name} has too many rows")

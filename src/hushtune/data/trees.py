@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from hushtune.data.faults import BadImage, cause, check_limit, check_unpacked_size, reading
+from hushtune.data.spool import scratch_copy
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 
@@ -150,6 +151,14 @@ def _stated_entries(stream: IO[bytes]) -> int:
     if end >= 76 and tail[end - 76 : end - 72] == b"PK\x06\x06":
         return int(struct.unpack_from("<Q", tail, end - 44)[0])
     return int(struct.unpack_from("<H", tail, end + 10)[0]) if end >= 0 else 0
+
+
+def open_for_seeking(tree: Tree, path: str) -> IO[bytes]:
+    """Open a file that is read out of order. In a zip, each step back would unpack it from its start."""
+    if tree is DISK:
+        return tree.open(path)
+    with tree.open(path) as member:
+        return scratch_copy(member)
 
 
 def locate(path: Path, options: DataOptions) -> tuple[Tree, str]:

@@ -1,0 +1,82 @@
+"""What training would see of a data set. All of it is private."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hushtune.data import Data, ImageSet, survey_data
+from hushtune.data.findings import duplicate_groups, leaked_images, shared_units
+from hushtune.options.inspection import InspectOptions
+
+_COMMONEST = 20
+_SHEET_IMAGES, _MOST_A_CLASS = 600, 8
+
+
+def inspect(data: Any, **keywords: Any) -> dict[str, Any]:
+    """Check every image and sum up the result, as plain JSON. With ``out``, write it as a page too."""
+    options = InspectOptions.build(**keywords)
+    if options.out is None:
+        return _summary(survey_data(data, options, options.test))
+    # These take seconds to import, which a plain inspection needn't wait for.
+    from hushtune.models import Preprocess
+    from hushtune.reporting.inspection import write_inspection
+
+    preprocess = Preprocess.for_model(options.model, options.revision, options.image_size)
+    found = survey_data(data, options, options.test)
+    summary = _summary(found)
+    write_inspection(options.out, summary, _contact_sheet(found.train, preprocess), preprocess.size)
+    return summary
+
+
+def _summary(data: Data) -> dict[str, Any]:
+    train, test = data.train, data.test
+    splits = {"train": _counts(train)} | ({"test": _counts(test)} if test else {})
+    return {
+        "format": 1,
+        "images": len(train),
+        "classes": splits["train"]["classes"],
+        "skipped": [asdict(entry) for entry in data.skipped],
+        "dataset": data.name,
+        "splits": splits,
+        "unused_splits": list(data.unused_splits),
+        "columns": list(train.columns),
+        "unit_column": train.unit_column,
+        "units": train.unit_count,
+        "images_per_unit": _ascending(Counter(np.bincount(train.units).tolist())),
+        "sizes": {f"{width}x{height}": count for (width, height), count in data.sizes.most_common(_COMMONEST)},
+        "distinct_sizes": len(data.sizes),
+        "modes": dict(data.modes.most_common()),
+        "duplicates": [[train.name(index) for index in group] for group in duplicate_groups(train)],
+        "test_images_in_train": [test.name(index) for index in leaked_images(train, test)] if test else [],
+        "units_in_both": shared_units(train, test) if test else [],
+        "warnings": list(data.warnings),
+    }
+
+
+def _counts(images: ImageSet) -> dict[str, Any]:
+    by_class = np.bincount(images.labels, minlength=len(images.classes)).tolist()
+    return {
+        "images": len(images),
+        "units": images.unit_count,
+        "classes": dict(zip(images.classes, by_class, strict=True)),
+    }
+
+
+def _ascending(counts: Counter[int]) -> dict[str, int]:
+    return {str(size): counts[size] for size in sorted(counts)}
+
+
+def _contact_sheet(images: ImageSet, preprocess: Any) -> dict[str, list[tuple[str, Image.Image]]]:
+    """Named pictures by class, taken evenly from each class's images."""
+    each = min(_MOST_A_CLASS, max(1, _SHEET_IMAGES // max(1, len(images.classes))))
+    sheet = {}
+    for label, name in enumerate(images.classes[:_SHEET_IMAGES]):
+        members = np.flatnonzero(images.labels == label)
+        chosen = members[np.linspace(0, len(members) - 1, min(each, len(members))).astype(int)]
+        sheet[name] = [(images.name(i), preprocess.fit(images.image(i, preprocess.resize))) for i in chosen]
+        for _, picture in sheet[name]:
+            picture.thumbnail((224, 224))
+    return sheet
