@@ -43,6 +43,8 @@ WEIGHTED = {
     "conv3d": (lambda: nn.Conv3d(2, 3, 2, padding=1), [2, 3, 2, 3]),
     "same, even kernel": (lambda: nn.Conv2d(2, 3, (2, 3), padding="same", dilation=(1, 2)), [2, 5, 5]),
     "valid": (lambda: nn.Conv2d(2, 3, 3, padding="valid"), [2, 5, 5]),
+    "patches": (lambda: nn.Conv2d(2, 3, 2, stride=(2, 3)), [2, 5, 8]),
+    "pointwise": (lambda: nn.Conv2d(2, 3, 1), [2, 3, 3]),
     "reflect": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), [2, 5, 5]),
     "circular": (lambda: nn.Conv1d(2, 3, 3, padding=2, padding_mode="circular"), [2, 5]),
     "matmul": (lambda: Custom(lambda m, x: x @ m.w, w=(5, 4)), [3, 5]),
@@ -67,6 +69,7 @@ OTHERS = {
     "grouped": (lambda: nn.Conv2d(4, 6, 3, groups=2, padding=1, stride=2), [4, 6, 6]),
     "depthwise": (lambda: nn.Conv2d(4, 4, 3, groups=4, dilation=2, padding=1), [4, 6, 6]),
     "depthwise 1d": (lambda: nn.Conv1d(2, 4, 3, groups=2), [2, 6]),
+    "large kernel": (lambda: nn.Conv2d(8, 8, 19, padding=9), [8, 14, 14]),
     "view after conv": (
         lambda: Custom(lambda m, x: m.f(x).view(len(x), -1), f=nn.Conv2d(2, 3, 2)),
         [2, 4, 4],

@@ -90,13 +90,9 @@ def number_units(units: Iterable[Hashable], examples: int) -> Tensor:
         ids = [_plain(unit) for unit in _plain(units)]
         numbered = [numbers.setdefault(unit, len(numbers)) for unit in ids]
     except TypeError as error:
-        raise DataError(
-            f"units must hold one id, such as a number or a string, for each example: {error}."
-        ) from None
+        raise DataError(f"units must hold one id, such as a number or a string, for each example: {error}.") from None
     if len(numbered) != examples:
-        raise DataError(
-            f"There are {examples} examples but {len(numbered)} unit ids. Give one id for each example."
-        )
+        raise DataError(f"There are {examples} examples but {len(numbered)} unit ids. Give one id for each example.")
     if any(unit != unit for unit in numbers):
         raise DataError("A unit id is NaN, so its examples can't be grouped. Give every example a real id.")
     return torch.tensor(numbered, dtype=torch.int64)

@@ -47,9 +47,7 @@ class Clipper:
 
     def __init__(self, model: nn.Module, loss_fn: LossFunction, max_grad_norm: float = 1.0) -> None:
         if not isinstance(model, nn.Module) or not callable(loss_fn):
-            raise ModelError(
-                "Clipper takes a torch.nn.Module, and then a function that gives one loss per example."
-            )
+            raise ModelError("Clipper takes a torch.nn.Module, and then a function that gives one loss per example.")
         if not isinstance(max_grad_norm, Real) or not max_grad_norm > 0:
             raise OptionError(f"max_grad_norm is {max_grad_norm!r}. Give a number above 0, such as 1.0.")
         self._objective = Objective(model, loss_fn)
@@ -72,17 +70,13 @@ class Clipper:
         """Why the latest preflight chose to run examples one at a time, if it did."""
         return self._latest.reason or None if self._latest else None
 
-    def __call__(
-        self, inputs: Any, targets: Any, units: Iterable[Hashable] | None = None
-    ) -> dict[str, Tensor]:
+    def __call__(self, inputs: Any, targets: Any, units: Iterable[Hashable] | None = None) -> dict[str, Tensor]:
         """``inputs`` is a tensor, a tuple of arguments or a mapping of keywords. ``units`` has an id for each example."""
         batch = (inputs, targets)
         count = count_examples(batch)
         numbers = count if units is None else number_units(units, count)
         self.preflight(inputs, targets)
-        return self._objective.split(
-            self.clipped_sum(lambda positions: take(batch, positions), numbers).vector
-        )
+        return self._objective.split(self.clipped_sum(lambda positions: take(batch, positions), numbers).vector)
 
     def preflight(self, inputs: Any, targets: Any) -> None:
         """Check the model on made-up examples of the same shapes and dtypes, unless that has been done."""
@@ -113,14 +107,10 @@ class Clipper:
             torch.is_autocast_enabled(objective.device.type),
         )
         if key not in self._clearances:
-            like = map_tensors(
-                lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch
-            )
+            like = map_tensors(lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch)
             self._clearances[key] = preflight(objective, like, compare=math.isfinite(self._bound))
             if reason := self._clearances[key].reason:
-                console.warn(
-                    f"This model is clipped one example at a time, which is exact but slow: {reason}."
-                )
+                console.warn(f"This model is clipped one example at a time, which is exact but slow: {reason}.")
         self._latest = self._clearances[key]
         return self._latest
 
@@ -129,11 +119,7 @@ class Clipper:
         if self._latest.route is None:
             return 1
         device = self._objective.device
-        memory = (
-            torch.cuda.get_device_properties(device).total_memory // 3
-            if device.type == "cuda"
-            else _CPU_BYTES
-        )
+        memory = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_BYTES
         return self.micro_batch_size or max(1, min(_MOST_EXAMPLES, memory // self._latest.example_bytes))
 
     def _fetch(self, load: Load, positions: Tensor) -> Batch:
@@ -154,9 +140,7 @@ class Clipper:
             tape = Tape(self._objective, route, batch, len(members))
         except NoFastPath:
             return members
-        settled = tape.squares.isfinite() & (
-            tape.doubt <= _MOST_DOUBT * tape.squares.clamp(min=self._bound**2)
-        )
+        settled = tape.squares.isfinite() & (tape.doubt <= _MOST_DOUBT * tape.squares.clamp(min=self._bound**2))
         factors = (self._bound * tape.squares.rsqrt()).clamp_(max=1)
         unsettled = ~settled.cpu()  # The one wait for the device in a micro-batch.
         tape.add_to(totals, factors, ~settled if unsettled.any() else None)

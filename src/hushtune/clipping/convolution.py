@@ -6,11 +6,10 @@ from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from hushtune.clipping.gradients import Formed, Gradients, gram, gram_is_cheaper, without
+from hushtune.clipping.gradients import Formed, Gradients, Outer, gram, gram_is_cheaper, without
 
-_PATCH_NUMBERS = 1 << 20  # Patches are copied out a few units at a time, so that they stay in the cache.
+_SMALL_KERNEL = 20_000  # Weights. Measured: grouped gradients of larger kernels are faster channels-first.
 _COST_OF_ADDING = 16  # One strided addition, in the multiply-adds of a matrix product.
 
 
@@ -31,17 +30,31 @@ class Kernels(Gradients):
         self.geometry = geometry
 
     def cheapest(self) -> Gradients:
+        geometry = self.geometry
+        if geometry.groups > 1:
+            return Formed(self.formed())
+        if self._patches_are_apart():
+            return Outer(self.grads.flatten(1, -2), self._patches()).cheapest()
         pixels, channels = prod(self.inputs.shape[1:-1]), self.inputs.shape[-1]
         positions, filters = prod(self.grads.shape[1:-1]), self.grads.shape[-1]
-        taps = prod(self.geometry.kernel)
+        taps = prod(geometry.kernel)
         cost = pixels**2 * channels + positions**2 * (filters + _COST_OF_ADDING * taps)
-        # Forming also copies each patch.
-        if self.geometry.groups == 1 and gram_is_cheaper(cost, (filters + positions // 2) * channels * taps):
-            return self
-        return self._form()
+        return self if gram_is_cheaper(cost, filters * channels * taps) else Formed(self.formed())
 
     def formed(self) -> Tensor:
-        return self._form().formed()
+        """The gradient of one convolution in which each unit has groups of its own."""
+        geometry, (units, *_, channels), filters = self.geometry, self.inputs.shape, self.grads.shape[-1]
+        shape = (filters, channels // geometry.groups, *geometry.kernel)
+        if prod(shape) < _SMALL_KERNEL or shape[1] < 8:
+            inputs, grads = (
+                part.movedim(0, -2).flatten(-2).contiguous().movedim(-1, 1) for part in (self.inputs, self.grads)
+            )
+        else:
+            inputs, grads = (
+                part.movedim((0, -1), (1, 2)).flatten(1, 2).contiguous() for part in (self.inputs, self.grads)
+            )
+        kernels = self._kernel_gradient(inputs, grads, (units * filters, *shape[1:]), units * geometry.groups)
+        return kernels.unflatten(0, (units, filters))
 
     def squares(self) -> Tensor:
         """Two patches' dot product is a sum of their pixels' dot products, so no patch is ever copied."""
@@ -67,62 +80,32 @@ class Kernels(Gradients):
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         grads = self.grads * factors.view(-1, *[1] * (self.grads.ndim - 1))
         inputs, grads = (part.flatten(0, 1).movedim(-1, 1) for part in (self.inputs, grads))
-        total.add_(self._kernel_gradient(inputs, grads, total, self.geometry.groups))
+        total.add_(self._kernel_gradient(inputs, grads, total.shape, self.geometry.groups))
 
     def drop(self, units: Tensor) -> None:
         self.inputs, self.grads = without(units, self.inputs), without(units, self.grads)
 
-    def _kernel_gradient(self, inputs: Tensor, grads: Tensor, like: Tensor, groups: int) -> Tensor:
+    def _kernel_gradient(self, inputs: Tensor, grads: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
         geometry = self.geometry
-        settings = (
-            geometry.stride,
-            geometry.padding,
-            geometry.dilation,
-            False,
-            [0] * len(geometry.kernel),
-            groups,
-        )
-        return torch.ops.aten.convolution_backward(
-            grads, inputs, like, None, *settings, (False, True, False)
-        )[1]
+        # Only its shape and layout are read, and a layout unlike the input's would be copied.
+        if inputs.is_contiguous():
+            kernel = inputs.new_empty(shape)
+        else:
+            kernel = inputs.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+        settings = (geometry.stride, geometry.padding, geometry.dilation, False, [0] * len(geometry.kernel), groups)
+        return torch.ops.aten.convolution_backward(grads, inputs, kernel, None, *settings, (False, True, False))[1]
 
-    def _form(self) -> Formed:
-        geometry, (units, *_, channels), filters = self.geometry, self.inputs.shape, self.grads.shape[-1]
-        if geometry.groups > 1:
-            # One convolution in which each unit has groups of its own.
-            inputs, grads = (
-                part.movedim(0, -2).flatten(-2).movedim(-1, 1) for part in (self.inputs, self.grads)
-            )
-            like = inputs.new_empty(units * filters, channels // geometry.groups, *geometry.kernel)
-            return Formed(
-                self._kernel_gradient(inputs, grads, like, units * geometry.groups).unflatten(0, (units, -1))
-            )
-        grads = self.grads.flatten(1, -2)
-        width = prod(geometry.kernel) * channels
-        values = grads.new_empty(units, filters, width)
-        step = max(1, _PATCH_NUMBERS // (grads.shape[1] * width))
-        for start in range(0, units, step):
-            some = slice(start, start + step)
-            patches = self._patches(self.inputs[some]).reshape(-1, grads.shape[1], width)
-            torch.bmm(grads[some].mT, patches, out=values[some])
-        place = -1 - len(geometry.kernel)
-        return Formed(
-            values.view(units, filters, *geometry.kernel, channels), lambda kernel: kernel.movedim(-1, place)
-        )
-
-    def _patches(self, inputs: Tensor) -> Tensor:
-        """A view of shape (units, images, *positions, *kernel, channels)."""
+    def _patches_are_apart(self) -> bool:
+        """True of 1×1 kernels and of patch embeddings, which are linear layers on their patches."""
         geometry = self.geometry
-        if any(geometry.padding):
-            inputs = functional.pad(
-                inputs, [0, 0, *(pad for pad in reversed(geometry.padding) for _ in range(2))]
-            )
-        inputs = inputs.contiguous()
-        space = inputs.stride()[2:-1]
-        between = [step * by for step, by in zip(space, geometry.stride, strict=True)]
-        within = [step * by for step, by in zip(space, geometry.dilation, strict=True)]
-        shape = (*inputs.shape[:2], *self.grads.shape[2:-1], *geometry.kernel, inputs.shape[-1])
-        return inputs.as_strided(shape, (*inputs.stride()[:2], *between, *within, 1))
+        sides = zip(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+        return all(kernel <= stride and pad == 0 and gap == 1 for kernel, stride, pad, gap in sides)
+
+    def _patches(self) -> Tensor:
+        patches, geometry = self.inputs, self.geometry
+        for side, (kernel, stride) in enumerate(zip(geometry.kernel, geometry.stride, strict=True)):
+            patches = patches.unfold(2 + side, kernel, stride)
+        return patches.reshape(len(patches), -1, self.inputs.shape[-1] * prod(geometry.kernel))
 
 
 def _overlaps(

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hushtune.clipping.products import add_product
+
 # Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
 _COST_OF_STORING = 48
 # A generous multiple of the rounding error of a long dot product.
@@ -54,20 +56,25 @@ def gram_is_cheaper(gram_cost: int, weights: int) -> bool:
 
 
 class Formed(Gradients):
-    """Explicit gradients. ``arrange`` turns their last dimensions into the parameter's order, where they differ."""
+    """The gradients themselves, in any memory layout that keeps each unit's together."""
 
-    def __init__(self, values: Tensor, arrange: Callable[[Tensor], Tensor] = lambda values: values) -> None:
-        self.values, self.arrange = values.contiguous(), arrange
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
 
     def formed(self) -> Tensor:
-        return self.arrange(self.values)
+        return self.values
 
     def squares(self) -> Tensor:
-        return squared_norms(self.values.view(len(self.values), -1))
+        return squared_norms(self._in_memory_order(self.values).reshape(len(self.values), -1))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        summed = factors @ self.values.view(len(factors), -1)
-        total.add_(self.arrange(summed.view(self.values.shape[1:])).reshape(total.shape))
+        rows = self._in_memory_order(self.values).reshape(len(factors), -1)
+        total = self._in_memory_order(total.view(1, *self.values.shape[1:]))
+        total.add_((factors @ rows).view(total.shape))
+
+    def _in_memory_order(self, tensor: Tensor) -> Tensor:
+        channels_last = self.values.ndim > 3 and not self.values.is_contiguous()
+        return tensor.movedim(2, -1) if channels_last else tensor
 
     def drop(self, units: Tensor) -> None:
         self.values = without(units, self.values)
@@ -75,11 +82,11 @@ class Formed(Gradients):
 
 def squared_norms(rows: Tensor, block: int = 4096) -> Tensor:
     """Summed in blocks: one running float32 sum over millions of squares comes out too low."""
+    if rows.shape[1] <= block:
+        return torch.linalg.vector_norm(rows, dim=1).square_()
     whole = rows.shape[1] // block * block
-    squares = torch.linalg.vector_norm(rows[:, whole:], dim=1).square_()
-    if whole:
-        squares += torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, block)), dim=2).square_().sum(1)
-    return squares
+    blocks = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, block)), dim=2)
+    return blocks.square_().sum(1) + squared_norms(rows[:, whole:])
 
 
 class Outer(Gradients):
@@ -108,7 +115,7 @@ class Outer(Gradients):
             left = left * factors[:, None, None]
         else:
             right = right * factors[:, None, None]
-        total.view(left.shape[2], -1).addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        add_product(total.view(left.shape[2], -1), left.flatten(0, 1), right.flatten(0, 1))
 
     def drop(self, units: Tensor) -> None:
         self.left, self.right = without(units, self.left), without(units, self.right)
@@ -127,9 +134,7 @@ class Lookups(Gradients):
         # Renumbered within its unit, an id needs a table no longer than the unit.
         ids, order = self.ids.sort(dim=1)
         ranks = (ids.diff(dim=1, prepend=ids[:, :1]) != 0).cumsum(1)
-        return squared_norms(
-            self._gather(torch.empty_like(ranks).scatter_(1, order, ranks), ids.shape[1]).flatten(1)
-        )
+        return squared_norms(self._gather(torch.empty_like(ranks).scatter_(1, order, ranks), ids.shape[1]).flatten(1))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         total.index_add_(0, self.ids.flatten(), (self.rows * factors[:, None, None]).flatten(0, 1))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -37,14 +38,16 @@ class Objective:
     def zeros(self) -> tuple[Tensor, dict[str, Tensor]]:
         """A flat vector with an entry for each trainable weight, and its part for each parameter."""
         size = sum(value.numel() for value in self.parameters.values())
-        vector = torch.zeros(size, dtype=self.dtype, device=self.device)
+        if self.device.type == "cpu":  # numpy asks for huge pages, which are several times faster to touch.
+            vector = torch.from_numpy(np.zeros(size, np.float64 if self.dtype == torch.float64 else np.float32))
+        else:
+            vector = torch.zeros(size, dtype=self.dtype, device=self.device)
         return vector, self.split(vector)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         parts = vector.split([value.numel() for value in self.parameters.values()])
         return {
-            name: part.view(value.shape)
-            for (name, value), part in zip(self.parameters.items(), parts, strict=True)
+            name: part.view(value.shape) for (name, value), part in zip(self.parameters.items(), parts, strict=True)
         }
 
     def losses(self, batch: Batch) -> Tensor:
@@ -70,9 +73,7 @@ class Objective:
         if not losses.requires_grad:
             return {}
         with torch.autocast(self.device.type, enabled=False):
-            found = torch.autograd.grad(
-                losses, list(self.parameters.values()), weights.to(losses), allow_unused=True
-            )
+            found = torch.autograd.grad(losses, list(self.parameters.values()), weights.to(losses), allow_unused=True)
         pairs = zip(self.parameters, found, strict=True)
         return {name: value.to_dense() for name, value in pairs if value is not None}
 
@@ -103,9 +104,7 @@ class Objective:
             if value.is_complex():
                 raise ModelError(f"Parameter {name} is complex. Store its two parts as real numbers.")
             if value.device != self.device:
-                raise ModelError(
-                    f"Parameter {name} is on {value.device}, apart from the rest. Use one device."
-                )
+                raise ModelError(f"Parameter {name} is on {value.device}, apart from the rest. Use one device.")
         for name, module in self.modules.items():
             if isinstance(module, _BatchNorm) and module.running_mean is None:
                 raise ModelError(

@@ -21,6 +21,7 @@ class Clearance:
     route: Route | None
     """None if examples must run one at a time, for the ``reason`` given."""
     example_bytes: int
+    """Roughly the memory that one more example takes in a pass."""
     reason: str = ""
 
 
@@ -37,21 +38,19 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
     count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
     with restored(objective, wide=True), torch.autocast(objective.device.type, enabled=False):
         batch, other = (
-            map_tensors(
-                lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed)
-            )
+            map_tensors(lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed))
             for seed in (0, 1)
         )
         try:
             loop = _Loop(objective, batch)
             try:
-                route = _verified(objective, find_route(*sightings), batch, loop)
+                route, formed_numbers = _verified(objective, find_route(*sightings), batch, loop)
             except NoFastPath:
                 _check_independence(objective, batch, other, loop.losses)
                 raise
         except NoFastPath as refusal:
             return Clearance(None, example_bytes, str(refusal))
-    return Clearance(route, example_bytes)
+    return Clearance(route, example_bytes + formed_numbers * objective.dtype.itemsize)
 
 
 def _survey(objective: Objective, like: Batch, largest_integer: int) -> list[Sighting]:
@@ -89,9 +88,7 @@ class _Loop:
                 self.sums[name].add_(gradient, alpha=float(self.factors[position]))
                 self.squares[position] += torch.linalg.vector_norm(gradient).square()
         if not (self.losses + self.squares).isfinite().all():
-            raise NoFastPath(
-                "its gradient is not finite on made-up examples, so the fast path can't be checked"
-            )
+            raise NoFastPath("its gradient is not finite on made-up examples, so the fast path can't be checked")
 
     @staticmethod
     def _alone(objective: Objective, batch: Batch, position: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -101,9 +98,7 @@ class _Loop:
         except (ModelError, RuntimeError, ValueError, IndexError) as error:
             if objective.needs_pairs:
                 objective.needs_pairs = False
-                raise NoFastPath(
-                    f"it doesn't run in float64, so the fast path can't be checked ({error})"
-                ) from error
+                raise NoFastPath(f"it doesn't run in float64, so the fast path can't be checked ({error})") from error
         objective.needs_pairs = True
         return _Loop._alone(objective, batch, position)
 
@@ -112,23 +107,23 @@ def _close(found: Tensor, wanted: Tensor, floor: float = 0.0) -> bool:
     return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm() + floor)
 
 
-def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop) -> Route:
-    """The route on which the fast path equals the loop. Shapes leave two things open, and both are tried."""
-    channels_last = True
+def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop) -> tuple[Route, int]:
+    """A route on which the fast path equals the loop, and how many numbers it stores for each unit."""
+    route = Route(stops, channels_last=True)
     try:
-        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
+        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
     except NoFastPath:
-        channels_last = False  # A model may call view() on what a convolution returns.
-        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
-    if wrong:
-        stops = [replace(stop, interleaved=bool(stop.parameters & wrong)) for stop in stops]
-        wrong = _wrong_parameters(objective, Route(stops, channels_last), batch, loop)
+        route = Route(stops, channels_last=False)  # A model may call view() on what a convolution returns.
+        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
+    if wrong:  # Shapes don't show in which order the batch was merged with another dimension.
+        route = Route([replace(stop, interleaved=bool(stop.parameters & wrong)) for stop in stops], route.channels_last)
+        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
     if wrong:
         raise NoFastPath(f"the fast gradient of {min(wrong)} differs from that of a loop over examples")
-    return Route(stops, channels_last)
+    return route, formed_numbers
 
 
-def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> set[str]:
+def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> tuple[set[str], int]:
     count, sums = count_examples(batch), objective.zeros()[1]
     reseed(objective.device)
     try:
@@ -144,7 +139,7 @@ def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _L
     wrong = {name for name, wanted in loop.sums.items() if not _close(sums[name], wanted, floor)}
     if not wrong and not _close(tape.squares, loop.squares):
         raise NoFastPath("the fast norms differ from those of a loop over examples")
-    return wrong
+    return wrong, tape.formed_numbers
 
 
 def _check_independence(objective: Objective, batch: Batch, other: Batch, alone: Tensor) -> None:
@@ -159,9 +154,7 @@ def _check_independence(objective: Objective, batch: Batch, other: Batch, alone:
     # Random draws differ between a batch and an example alone. With the same draws, only the company can matter.
     draws = not _close(_losses(objective, batch, [0, 0]).detach().diff(), alone[:1] * 0, 1e-12)
     first = iter(tensors_in(batch))
-    mixed = map_tensors(
-        lambda rest: torch.cat([mine[:1], rest[1:]]) if (mine := next(first)).ndim else mine, other
-    )
+    mixed = map_tensors(lambda rest: torch.cat([mine[:1], rest[1:]]) if (mine := next(first)).ndim else mine, other)
     if not draws or not _close(_losses(objective, mixed).detach()[0], together[0]):
         raise ModelError(
             "Examples in a batch influence each other: an example's loss changes with the others beside it, so "

@@ -5,28 +5,21 @@ Rules go by operation and not by module, so a weight is covered however the mode
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hushtune.clipping import products
 from hushtune.clipping.batches import map_tensors, tensors_in
 from hushtune.clipping.convolution import Geometry, Kernels
 from hushtune.clipping.gradients import Lookups, Outer
-from hushtune.clipping.site import Site
+from hushtune.clipping.normalisation import batch_norm, group_norm, layer_norm, rms_norm
+from hushtune.clipping.site import Site, detached, over_space
 from hushtune.clipping.survey import Stop
 
 Rule = Callable[..., Tensor]
-
-
-def _detached(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.detach()
-
-
-def _summed(rows: Tensor) -> Tensor:
-    return rows[:, 0] if rows.shape[1] == 1 else rows.sum(1)
 
 
 def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,9 +31,9 @@ def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None
             rows = site.rows(inputs[0], weight.shape[1])
             site.give(weight, Outer(grad, rows, partial(site.tape.gram_of, inputs[0])).cheapest())
         if site.trains(bias):
-            site.give(bias, _summed(grad))
+            site.give(bias, grad.sum(1))
 
-    output = functional.linear(input.reshape(-1, input.shape[-1]), weight.detach(), _detached(bias))
+    output = products.linear(input.reshape(-1, input.shape[-1]), weight.detach(), detached(bias))
     output = site.watch(output, receive, *([input] if site.trains(weight) else []))
     return output if input.ndim == 2 else output.view(shape)
 
@@ -70,111 +63,26 @@ def convolution(
 
     if padding == "same":
         spans = [(size - 1) * gap for size, gap in zip(kernel, for_each_side(dilation), strict=True)]
-        input = functional.pad(
-            input, [pad for span in reversed(spans) for pad in (span // 2, span - span // 2)]
-        )
+        input = functional.pad(input, [pad for span in reversed(spans) for pad in (span // 2, span - span // 2)])
     padding = 0 if isinstance(padding, str) else padding
-    geometry = Geometry(
-        kernel, for_each_side(stride), for_each_side(padding), for_each_side(dilation), groups
-    )
+    geometry = Geometry(kernel, for_each_side(stride), for_each_side(padding), for_each_side(dilation), groups)
     if site.tape.channels_last and input.ndim == 4:
-        input = input.to(memory_format=torch.channels_last)
+        # Channels-last is faster, unless rearranging the kernel costs more than rearranging the images.
+        layout = torch.channels_last if weight.numel() < input.numel() else torch.contiguous_format
+        input = input.to(memory_format=layout).contiguous(memory_format=layout)
 
     def receive(grad: Tensor, *inputs: Tensor) -> None:
         if inputs:
             kernels = Kernels(site.in_order(inputs[0]), site.in_order(grad), geometry, site.tape.units)
             site.give(weight, kernels.cheapest())
         if site.trains(bias):
-            site.give(bias, site.channel_sums(grad))
+            site.give(bias, site.by_unit(over_space(grad)))
 
-    output = site.stop.func(input, weight.detach(), _detached(bias), stride, padding, dilation, groups)
+    output = site.stop.func(input, weight.detach(), detached(bias), stride, padding, dilation, groups)
     return site.watch(output, receive, *([input] if site.trains(weight) else []))
 
 
-def _affine(
-    site: Site,
-    output: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    normalise: Callable[[Tensor], Tensor],
-    sum_by_unit: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """Every normalisation is ``normalise(input) * weight + bias``."""
-
-    def receive(grad: Tensor, *inputs: Tensor) -> None:
-        if inputs:
-            site.give(weight, sum_by_unit(normalise(inputs[0]).mul_(grad)))
-        if site.trains(bias):
-            site.give(bias, sum_by_unit(grad))
-
-    return site.watch(output, receive, *([input] if site.trains(weight) else []))
-
-
-def layer_norm(
-    site: Site,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    output = functional.layer_norm(input, normalized_shape, _detached(weight), _detached(bias), eps)
-    normalise = partial(functional.layer_norm, normalized_shape=normalized_shape, eps=eps)
-    return _affine(
-        site, output, input, weight, bias, normalise, lambda t: _summed(site.rows(t, prod(normalized_shape)))
-    )
-
-
-def rms_norm(
-    site: Site,
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Tensor:
-    output = functional.rms_norm(input, normalized_shape, _detached(weight), eps)
-    normalise = partial(functional.rms_norm, normalized_shape=normalized_shape, eps=eps)
-    return _affine(
-        site, output, input, weight, None, normalise, lambda t: _summed(site.rows(t, prod(normalized_shape)))
-    )
-
-
-def group_norm(
-    site: Site,
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    output = functional.group_norm(input, num_groups, _detached(weight), _detached(bias), eps)
-    normalise = partial(functional.group_norm, num_groups=num_groups, eps=eps)
-    return _affine(site, output, input, weight, bias, normalise, site.channel_sums)
-
-
-def batch_norm(
-    site: Site,
-    input: Tensor,
-    running_mean: Tensor,
-    running_var: Tensor,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    def normalise(input: Tensor) -> Tensor:
-        return functional.batch_norm(input, running_mean.to(input), running_var.to(input), eps=eps)
-
-    weights = _detached(weight), _detached(bias)
-    output = functional.batch_norm(input, running_mean, running_var, *weights, training, momentum, eps)
-    return _affine(site, output, input, weight, bias, normalise, site.channel_sums)
-
-
-def embedding(
-    site: Site, input: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any
-) -> Tensor:
+def embedding(site: Site, input: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any) -> Tensor:
     if rest.get("scale_grad_by_freq"):
         return replay(site, input, weight, padding_idx, **rest)
 
@@ -196,9 +104,7 @@ def _copy_for_each_example(site: Site, operand: Tensor) -> Tensor:
     sizes = [1] * (len(output.sizes) - operand.ndim) + list(operand.shape)
     spread = operand.detach().reshape(sizes)
     sizes[output.axis] = output.sizes[output.axis] * site.tape.examples
-    return site.watch(
-        spread.expand(sizes), lambda grad: site.give(operand, _summed(site.rows(grad, operand.numel())))
-    )
+    return site.watch(spread.expand(sizes), lambda grad: site.give(operand, site.rows(grad, operand.numel()).sum(1)))
 
 
 def broadcast(site: Site, *args: Any, **kwargs: Any) -> Tensor:
@@ -237,23 +143,17 @@ def replay(site: Site, *args: Any, **kwargs: Any) -> Tensor:
     def receive(grad: Tensor, *values: Tensor) -> None:
         found = []
         for unit in range(site.tape.units):
-            parts = [
-                share(value, shape.axis, unit) for value, shape in zip(values, stop.operands, strict=True)
-            ]
+            parts = [share(value, shape.axis, unit) for value, shape in zip(values, stop.operands, strict=True)]
             leaves = [parts[place].requires_grad_() for place in shared]
             with torch.enable_grad():
                 output = call(parts)
             found.append(
-                torch.autograd.grad(
-                    output, leaves, share(grad, stop.output.axis, unit), materialize_grads=True
-                )
+                torch.autograd.grad(output, leaves, share(grad, stop.output.axis, unit), materialize_grads=True)
             )
         for operand, gradients in zip(shared.values(), zip(*found, strict=True), strict=True):
             site.give(operand, torch.stack(gradients))
 
-    output = call(
-        [operand.detach() if place in shared else operand for place, operand in enumerate(operands)]
-    )
+    output = call([operand.detach() if place in shared else operand for place, operand in enumerate(operands)])
     return site.watch(output, receive, *operands)
 
 

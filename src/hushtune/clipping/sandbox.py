@@ -95,18 +95,14 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
         if not wide or not data.is_floating_point():
             return data
         if isinstance(value, torch.nn.Parameter) and not data.any():
-            data = (
-                torch.randn(data.shape, generator=torch.Generator().manual_seed(data.numel())).to(data) / 20
-            )
+            data = torch.randn(data.shape, generator=torch.Generator().manual_seed(data.numel())).to(data) / 20
         return data.to("cpu" if device.type == "mps" else device)  # Apple's GPUs have no float64.
 
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
             for value, data in originals.values():
                 copy = stand_in(value, data)
-                value.data = copy.to(
-                    torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True
-                )
+                value.data = copy.to(torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True)
             buffers = dict(objective.model.named_buffers())
             yield
             now = dict(objective.model.named_buffers())
@@ -153,9 +149,7 @@ def buffers_unchanged(objective: Objective) -> Iterator[None]:
 
 
 def _bytes(tensors: list[Any], device: torch.device) -> Tensor:
-    return torch.cat(
-        [tensor.to_dense().contiguous().view(-1).view(torch.uint8).to(device) for tensor in tensors]
-    )
+    return torch.cat([tensor.to_dense().contiguous().view(-1).view(torch.uint8).to(device) for tensor in tensors])
 
 
 def _changed_state(name: str) -> ModelError:

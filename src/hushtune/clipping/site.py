@@ -46,9 +46,7 @@ class Site:
         return id(operand) in self.keys
 
     def give(self, operand: Tensor | None, gradients: Gradients | Tensor) -> None:
-        self.tape.collect(
-            self.keys[id(operand)], Formed(gradients) if isinstance(gradients, Tensor) else gradients
-        )
+        self.tape.collect(self.keys[id(operand)], Formed(gradients) if isinstance(gradients, Tensor) else gradients)
 
     def watch(self, output: Tensor, receive: Callable[..., None], *needed: Tensor) -> Tensor:
         """Have the backward pass call ``receive(gradient of output, *needed)``. Use the tensor that this returns."""
@@ -84,7 +82,16 @@ class Site:
         """A tensor laid out like the output, as (units, positions, features)."""
         return self.in_order(tensor).reshape(self.tape.units, -1, features)
 
-    def channel_sums(self, tensor: Tensor) -> Tensor:
-        """From (images, channels, *space) to (units, channels)."""
-        sums = self.in_order(tensor.sum(tuple(range(2, tensor.ndim))) if tensor.ndim > 2 else tensor)
+    def by_unit(self, sums: Tensor) -> Tensor:
+        """From (images, channels) to (units, channels)."""
+        sums = self.in_order(sums)
         return sums if len(sums) == self.tape.units else sums.unflatten(0, (self.tape.units, -1)).sum(1)
+
+
+def over_space(tensor: Tensor) -> Tensor:
+    """From (images, channels, *space) to (images, channels)."""
+    return tensor.sum(tuple(range(2, tensor.ndim))) if tensor.ndim > 2 else tensor
+
+
+def detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()

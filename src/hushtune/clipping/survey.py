@@ -145,9 +145,7 @@ class _Watcher(OperationMode):
         operands = tensors_in((args, kwargs))
         shapes = [operand.shape for operand in operands]
         sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
-        sees_data = name.removesuffix("_like") in _DRAWS or any(
-            id(operand) in self.data for operand in operands
-        )
+        sees_data = name.removesuffix("_like") in _DRAWS or any(id(operand) in self.data for operand in operands)
         if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands)):
             self.sighting.reads = name
         result = func(*args, **kwargs)
@@ -176,11 +174,7 @@ def watch(objective: Objective, batch: Batch) -> Sighting:
     watcher = _Watcher(objective, batch)
     with watcher:
         objective.losses(batch)
-    storages = {
-        tensor.untyped_storage().data_ptr(): tensor
-        for tensor in watcher.data.values()
-        if not tensor.is_sparse
-    }
+    storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in watcher.data.values() if not tensor.is_sparse}
     watcher.sighting.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
     return watcher.sighting
 
@@ -188,16 +182,12 @@ def watch(objective: Objective, batch: Batch) -> Sighting:
 def find_route(small: Sighting, large: Sighting) -> list[Stop]:
     if reads := small.reads or large.reads:
         raise NoFastPath(f"its course depends on the values in a batch (it calls {reads})")
-    if [(call.func, call.sources) for call in small.calls] != [
-        (call.func, call.sources) for call in large.calls
-    ]:
+    if [(call.func, call.sources) for call in small.calls] != [(call.func, call.sources) for call in large.calls]:
         raise NoFastPath("its operations change from one batch to the next")
 
     def fit(first: torch.Size, second: torch.Size) -> Shape:
         axis = next((dim for dim, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
-        shape = Shape(
-            tuple(size // small.examples if dim == axis else size for dim, size in enumerate(first)), axis
-        )
+        shape = Shape(tuple(size // small.examples if dim == axis else size for dim, size in enumerate(first)), axis)
         if shape.at(small.examples) != first or shape.at(large.examples) != second:
             raise NoFastPath(f"a tensor of shape {tuple(first)} has no one dimension for its examples")
         return shape
@@ -209,9 +199,7 @@ def find_route(small: Sighting, large: Sighting) -> list[Stop]:
         sources = tuple(key if isinstance(key, str) or key in roots else None for key in call.sources)
         if not any(sources):
             continue
-        parameters = frozenset().union(
-            *({key} if isinstance(key, str) else roots[key] for key in sources if key)
-        )
+        parameters = frozenset().union(*({key} if isinstance(key, str) else roots[key] for key in sources if key))
         operands = tuple(map(fit, call.operands, twin.operands))
         output = fit(call.outputs[0], twin.outputs[0])
         makes: tuple[Hashable, ...] = ()

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from hushtune.clipping import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
 from hushtune.clipping.objective import Objective
@@ -40,6 +42,8 @@ class Tape(OperationMode):
         self.dtype, self.channels_last = objective.dtype, route.channels_last
         self.anchor = torch.zeros((), requires_grad=True, device=objective.device)
         self._route, self._parameters = route, objective.parameters
+        self.formed_numbers = 0
+        """How many numbers are stored for each unit, beside activations."""
         self._next = 0
         self._shared: dict[Hashable, Tensor] = dict(objective.parameters.items())
         self._gradients: dict[str, Gradients] = {}
@@ -69,11 +73,12 @@ class Tape(OperationMode):
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         stops = self._route.stops
+        off_route = products.linear if func is functional.linear else func
         if self._next == len(stops) or func != stops[self._next].func or not torch.is_grad_enabled():
-            return func(*args, **kwargs)
+            return off_route(*args, **kwargs)
         stop, rule, operands = stops[self._next], self._route.rules[self._next], tensors_in((args, kwargs))
         if not self._is_at(stop, operands):
-            return func(*args, **kwargs)
+            return off_route(*args, **kwargs)
         self._next += 1
         if rule is None:
             result = func(*args, **kwargs)
@@ -104,6 +109,8 @@ class Tape(OperationMode):
     def _measure(self, name: str, gradients: Gradients) -> None:
         self._gradients[name] = gradients
         self._squares.append(gradients.squares())
+        if isinstance(gradients, Formed):
+            self.formed_numbers += gradients.values.numel() // self.units
         if gradients.doubt is not None:
             self._doubts.append(gradients.doubt)
 
@@ -111,9 +118,7 @@ class Tape(OperationMode):
         if not losses.requires_grad:
             return
         weights = torch.full_like(losses, self.units / self.examples)
-        _, *strays = torch.autograd.grad(
-            losses, [self.anchor, *self._parameters.values()], weights, allow_unused=True
-        )
+        _, *strays = torch.autograd.grad(losses, [self.anchor, *self._parameters.values()], weights, allow_unused=True)
         for name, stray in zip(self._parameters, strays, strict=True):
             if stray is not None:
                 raise NoFastPath(f"{name} is used in a way that no rule covers")
@@ -127,9 +132,7 @@ class Tape(OperationMode):
         parts = {key: self._parts.pop(key) for key in list(self._parts) if not isinstance(key, str)}
         if not parts:
             return
-        names = sorted(
-            {name for stop in self._route.stops if parts.keys() & stop.makes for name in stop.parameters}
-        )
+        names = sorted({name for stop in self._route.stops if parts.keys() & stop.makes for name in stop.parameters})
         outputs, roots = [self._shared[key] for key in parts], [self._parameters[name] for name in names]
         totals = [root.new_empty((self.units, *root.shape), dtype=self.dtype) for root in roots]
         for unit in range(self.units):
