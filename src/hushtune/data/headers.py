@@ -1,6 +1,7 @@
 """Tell which of a manifest's columns hold the paths, the labels and the split."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import median_low
 
 from hushtune import console
 from hushtune.data.columns import header_key, match_column, tidy
@@ -48,7 +49,8 @@ def no_header(name: str, rows: Iterable[Sequence[str]], options: DataOptions) ->
     filled = [cells for row in rows if (cells := [tidy(cell) for cell in row if tidy(cell)])]
     if not filled:
         return NoHeader(f"{name} is empty. Give a manifest with the columns path and label.")
-    best = max(filled, key=lambda cells: (sum(_roles(cells, options)), len(cells)))
+    usual_width = median_low(map(len, filled))
+    best = max(filled, key=lambda cells: (sum(_roles(cells, options)), len(cells) >= usual_width))
     has_path, has_label = _roles(best, options)
     lacks = [] if has_path else [(options.path_column or "path", "--path-column")]
     lacks += [] if has_label and lacks else [(options.label_column or "label", "--label-column")]

@@ -13,6 +13,7 @@ from typing import IO, Any
 from hushtune import console
 from hushtune.data.columns import cell_text, header_key, tidy
 from hushtune.data.faults import check_limit, check_unpacked_size, quoted, reading
+from hushtune.data.folders import IMAGE_SUFFIX
 from hushtune.data.headers import NoHeader, choose_image_column, is_header, no_header
 from hushtune.data.listing import split_named
 from hushtune.data.spool import Spool
@@ -114,14 +115,20 @@ def _delimited_rows(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     start = above + 1
     for cells in reader:
-        swallowed = (line for cell in cells if "\n" in cell for line in cell.split("\n")[1:])
-        if any(line.count(delimiter) >= len(header) - 1 for line in swallowed):
+        if any("\n" in cell and _swallows_rows(cell, delimiter, len(header)) for cell in cells):
             raise DataError(
                 f"A quotation mark on line {start} of {name} is not closed, so that one cell swallows the "
                 "rows after it. Remove the mark, or export the file again."
             )
         yield start, cells
         start = above + reader.line_num + 1
+
+
+def _swallows_rows(cell: str, delimiter: str, width: int) -> bool:
+    """Whether a cell of several lines holds rows of the table, rather than a long note."""
+    rows = [parts for line in cell.split("\n")[1:] if len(parts := line.split(delimiter)) >= width]
+    names_a_file = any(IMAGE_SUFFIX.search(part.strip()) for parts in rows for part in parts)
+    return bool(rows) and (names_a_file or len(rows) > 2 or cell.endswith("\n"))
 
 
 def _tabulate(name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) -> Table:
