@@ -1,0 +1,242 @@
+"""A comparison as HTML, Markdown and CSV."""
+
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from matplotlib.figure import Figure
+
+from hushtune.errors import RunError
+from hushtune.files import make_private_folder, replacing, write_atomically, write_csv, write_json
+from hushtune.options.sweep import describe, show
+from hushtune.reporting.comparison import CONFIDENCE, METRICS, Difference, Panel, Summary
+from hushtune.reporting.page import literal, new_figure, write_page
+
+FORMAT = 1
+PAGE, MARKDOWN, RECORD = "report.html", "report.md", "comparison.json"
+NOTICE = "This report is private. Its figures come straight from the data, and no guarantee covers them."
+_KEY = (
+    "A cell is the mean ± the standard deviation over seeds, with the number of runs in brackets. A difference is "
+    f"paired by seed, and has a {CONFIDENCE:.0%} interval in square brackets, with no correction for the number of "
+    "comparisons. A column's ε is each run's own target."
+)
+_RAW = ("cluster_agreement", "f_loss")  # The others are shown in percent.
+_MARKERS = "osD^vP*X"
+_Value = TypeVar("_Value")
+Table = list[list[str]]  # The first line is the heading.
+
+
+@dataclass(frozen=True)
+class Section:
+    """One metric of one panel."""
+
+    title: str
+    means: Table
+    differences: Table
+    figure: Figure | None
+    picture: str
+
+
+def check_report_out(out: Path) -> None:
+    """A report holds nothing of its own, so it may replace another report, and nothing else."""
+    if out.exists() and not (out / RECORD).is_file() and (not out.is_dir() or any(out.iterdir())):
+        raise RunError(f"{out} is in use, and holds no earlier report. Nothing was changed. Give --out a new folder.")
+
+
+def write_report(out: Path, panels: Sequence[Panel], gaps: Sequence[str]) -> None:
+    make_private_folder(out)
+    tables = {"summary": summary_rows(panels), "differences": _difference_rows(panels), "runs": _run_rows(panels)}
+    write_json(out / RECORD, {"format": FORMAT, "notice": NOTICE, **tables})
+    for name, rows in tables.items():
+        stream = io.StringIO()
+        write_csv(stream, [[*_COLUMNS[name], "notice"], *([*row.values(), "private"] for row in rows)])
+        write_atomically(out / f"{name}.csv", stream.getvalue())
+    parts = [(panel, list(_sections(panel, number, plots=True))) for number, panel in enumerate(panels, 1)]
+    for stale in out.glob("plot-*-*accuracy.png"):
+        stale.unlink()
+    for section in (section for _, sections in parts for section in sections):
+        if section.figure is not None:
+            with replacing(out / section.picture) as scratch:
+                section.figure.savefig(scratch, format="png", dpi=130)
+    notes = [_KEY, *_privacy_notes(panels), *gaps]
+    write_atomically(out / MARKDOWN, _markdown(parts, notes))
+    write_page(out / PAGE, "comparison.html", parts=parts, notes=notes)
+
+
+def markdown_tables(panels: Sequence[Panel], gaps: Sequence[str], most_metrics: int | None = None) -> str:
+    """The report without its plots."""
+    parts = [(panel, list(_sections(panel, 0, plots=False))[:most_metrics]) for panel in panels]
+    return _markdown(parts, [_KEY, *_privacy_notes(panels), *gaps])
+
+
+def _privacy_notes(panels: Sequence[Panel]) -> Iterator[str]:
+    outcomes = [score.outcome for panel in panels for score in panel.scores]
+    plans: dict[str, list[Any]] = {}
+    for outcome in outcomes:
+        if outcome.stated is not None:
+            plans.setdefault(outcome.id.partition("/")[0], []).append(outcome)
+    for members in plans.values():
+        if "/" in members[0].id:
+            epsilon, delta = max(member.stated for member in members)
+            yield (
+                f"A release picked from the sweep {members[0].path.resolve().parents[1].name} states the composed "
+                f"epsilon {epsilon:.4g} at delta {delta:.3g}."
+            )
+    for dataset, count in Counter(members[0].dataset for members in plans.values()).items():
+        if count > 1:
+            yield (
+                f"These runs on {dataset} come from {count} separate plans, whose epsilons add up, and each "
+                "release states only its own plan's. 'hushtune ledger show' gives the total."
+            )
+    if seeded := sum(outcome.stated is None and outcome.epsilon < math.inf for outcome in outcomes):
+        yield f"Runs with a finite ε that had a noise seed, and so have no guarantee: {seeded}."
+
+
+def _sections(panel: Panel, number: int, plots: bool) -> Iterator[Section]:
+    for metric in panel.metrics:
+        scale, digits = (1, 3) if metric in _RAW else (100, 1)
+        summaries = panel.summaries(metric)
+        yield Section(
+            METRICS[metric] + ("" if metric in _RAW else " (%)"),
+            _table("", summaries, _mean_text, scale, digits),
+            _table(f"minus {panel.baseline}", panel.differences(metric), _difference_text, scale, digits),
+            _plot(summaries, METRICS[metric]) if plots and metric.endswith("accuracy") else None,
+            f"plot-{number}-{metric}.png",
+        )
+
+
+def _table(
+    corner: str,
+    cells: Mapping[tuple[str, float], _Value],
+    text: Callable[[_Value, int, int], str],
+    scale: int,
+    digits: int,
+) -> Table:
+    epsilons = sorted({epsilon for _, epsilon in cells})
+    lines = [
+        [row, *(text(cells[row, e], scale, digits) if (row, e) in cells else "–" for e in epsilons)]
+        for row in dict.fromkeys(row for row, _ in cells)
+    ]
+    return [[corner, *(f"ε = {_epsilon(e)}" for e in epsilons)], *lines] if lines else []
+
+
+def _epsilon(epsilon: float) -> str:
+    return "∞" if epsilon == math.inf else show(epsilon)
+
+
+def _mean_text(cell: Summary, scale: int, digits: int) -> str:
+    spread = "" if cell.deviation is None else f" ± {scale * cell.deviation:.{digits}f}"
+    return f"{scale * cell.mean:.{digits}f}{spread} ({cell.runs})"
+
+
+def _difference_text(cell: Difference, scale: int, digits: int) -> str:
+    def signed(value: float) -> str:
+        return f"{scale * value:+z.{digits}f}"
+
+    if cell.margin is None:
+        return f"{signed(cell.mean)} (1)"
+    return f"{signed(cell.mean)} [{signed(cell.mean - cell.margin)}, {signed(cell.mean + cell.margin)}] ({cell.pairs})"
+
+
+def _plot(summaries: Mapping[tuple[str, float], Summary], title: str) -> Figure:
+    """Epsilon on a log axis. Runs without privacy stand apart on the right, as no curve leads to them."""
+    rows = list(dict.fromkeys(row for row, _ in summaries))
+    figure, axes = new_figure(7.6, max(3.6, 0.24 * min(len(rows), 60)))
+    places = {epsilon: math.log(epsilon) for _, epsilon in summaries if epsilon < math.inf}
+    right = max(places.values(), default=0.0)
+    span = right - min(places.values(), default=0.0) or 1.0
+    if any(epsilon == math.inf for _, epsilon in summaries):
+        places[math.inf] = right + 0.3 * span
+    handles = []
+    for number, row in enumerate(rows):
+        shift = 0.06 * span * ((number + 0.5) / len(rows) - 0.5)  # So that error bars don't hide each other.
+        points = sorted((epsilon, cell) for (name, epsilon), cell in summaries.items() if name == row)
+        style: dict[str, Any] = {
+            "color": f"C{number % 10}",
+            "marker": _MARKERS[number % len(_MARKERS)],
+            "markersize": 4,
+        }
+        curve = [(places[epsilon] + shift, 100 * cell.mean) for epsilon, cell in points if epsilon < math.inf]
+        handles += axes.plot([x for x, _ in curve], [y for _, y in curve], **style)
+        for epsilon, cell in points:
+            error = None if cell.deviation is None else 100 * cell.deviation
+            axes.errorbar(places[epsilon] + shift, 100 * cell.mean, error, capsize=2, **style)
+    axes.set_xticks(list(places.values()), [_epsilon(epsilon) for epsilon in places])
+    axes.set(xlabel="ε of one run", ylabel=f"{title} (%)")
+    axes.set_xlim(min(places.values()) - 0.1 * span, max(places.values()) + 0.1 * span)
+    axes.set_title("private: not covered by a guarantee", loc="right", fontsize=8, color="grey")
+    figure.legend(handles, [literal(row, 48) for row in rows], loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
+def _markdown(parts: Sequence[tuple[Panel, Sequence[Section]]], notes: Iterable[str]) -> str:
+    blocks = ["# Comparison of runs", f"**{NOTICE}**", *map(_escape, notes)]
+    for panel, sections in parts:
+        blocks.append(f"## {_escape(panel.title)}")
+        blocks += [f"All with {_escape(panel.common)}."] if panel.common else []
+        blocks += [] if sections else ["These runs had no test data, so they have no scores."]
+        for section in sections:
+            blocks.append(f"### {section.title}")
+            blocks += [_markdown_table(table) for table in (section.means, section.differences) if table]
+            blocks += [f"![{section.title} against epsilon]({section.picture})"] if section.figure else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escape(text: str) -> str:
+    """Users' text stays text. An underscore inside a word has no meaning in Markdown, so it is left alone."""
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+
+
+def _markdown_table(table: Table) -> str:
+    cells = [[_escape(line[0]), *line[1:]] for line in table]
+    first, *widths = (max(3, *map(len, column)) for column in zip(*cells, strict=True))
+    cells.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(f"| {' | '.join([line[0].ljust(first), *map(str.rjust, line[1:], widths)])} |" for line in cells)
+
+
+_COLUMNS = {
+    "summary": ("task", "metric", "row", "epsilon", "runs", "mean", "standard_deviation"),
+    "differences": ("task", "metric", "row", "baseline", "epsilon", "pairs", "difference", "low", "high"),
+    "runs": ("task", "row", "epsilon", "seed", "path", "options", "stated_epsilon", "stated_delta", *METRICS),
+}
+
+
+def _line(table: str, *values: Any) -> dict[str, Any]:
+    return dict(zip(_COLUMNS[table], values, strict=True))
+
+
+def summary_rows(panels: Sequence[Panel]) -> list[dict[str, Any]]:
+    return [
+        _line("summary", panel.title, metric, row, epsilon, cell.runs, cell.mean, cell.deviation)
+        for panel in panels
+        for metric in panel.metrics
+        for (row, epsilon), cell in panel.summaries(metric).items()
+    ]
+
+
+def _difference_rows(panels: Sequence[Panel]) -> list[dict[str, Any]]:
+    return [
+        _line("differences", panel.title, metric, row, panel.baseline, epsilon, cell.pairs, cell.mean, *_ends(cell))
+        for panel in panels
+        for metric in panel.metrics
+        for (row, epsilon), cell in panel.differences(metric).items()
+    ]
+
+
+def _ends(cell: Difference) -> tuple[float | None, float | None]:
+    return (None, None) if cell.margin is None else (cell.mean - cell.margin, cell.mean + cell.margin)
+
+
+def _run_rows(panels: Sequence[Panel]) -> list[dict[str, Any]]:
+    rows = []
+    for panel in panels:
+        for score in panel.scores:
+            run = score.outcome
+            place = (panel.title, score.row, run.epsilon, run.seed, str(run.path), describe(run.options))
+            rows.append(_line("runs", *place, *(run.stated or (None, None)), *map(score.values.get, METRICS)))
+    return rows

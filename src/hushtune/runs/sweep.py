@@ -1,0 +1,223 @@
+"""A sweep's folder, and its one charge.
+
+Every run is planned before any is trained, so no choice depends on a result, and the runs compose tightly as
+one ledger entry. ``private/sweep.json`` keeps those plans, and each run has a folder of its own under ``runs/``.
+"""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from hushtune.errors import HushtuneError, RunError
+from hushtune.files import make_private_folder, read_json, to_json, write_json
+from hushtune.options.sweep import describe, show, varying
+from hushtune.options.training import TrainingOptions
+from hushtune.privacy.ledger import Entry, Ledger
+from hushtune.privacy.plan import Plan
+from hushtune.runs.folder import Prepaid, Proposal
+from hushtune.runs.release import weights_folder
+
+FORMAT = 1
+RECORD = Path("private", "sweep.json")
+# These say where things are or how fast they go, and may change on resume. Data is compared by fingerprint.
+_PLACES = {"out", "resume", "device", "precision", "test", "classes", "image_folder", "ledger", "dataset"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a sweep, as it was planned and paid for."""
+
+    path: Path
+    label: str
+    prepaid: Prepaid
+    stored: Mapping[str, Any]
+
+    @property
+    def id(self) -> str:
+        return f"{self.prepaid.entry.id}/{self.prepaid.index}"
+
+    @property
+    def epsilon(self) -> float:
+        """The run's own, at its worst party."""
+        entry = self.prepaid.entry
+        return replace(entry, runs=(entry.runs[self.prepaid.index],)).epsilon
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "private").is_dir()
+
+    @property
+    def finished(self) -> bool:
+        return weights_folder(self.path, self.prepaid.entry.guarantee).is_dir()
+
+    def lost(self, ledger: Ledger) -> bool:
+        """Whether the run gave its one result, and that result is gone. A staged result only awaits its move."""
+        return not (self.finished or (self.path / "private" / "staged").is_dir()) and self.id in ledger.sealed()
+
+    def proposal(self, command: str, options: TrainingOptions) -> Proposal:
+        """The stored plans and settings, which hold whatever the defaults have become since."""
+        entry, stored = self.prepaid.entry, self.stored
+        plans = dict(zip(stored["plans"], entry.runs[self.prepaid.index], strict=True))
+        return Proposal(command, options, entry.dataset, entry.unit, stored["fingerprints"], plans, stored["settings"])
+
+
+class SweepFolder:
+    """A sweep's record, as ledger entries and cells."""
+
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self.record = path, record
+        runs = record["runs"]
+        places: dict[int, Prepaid] = {}
+        # The entry without a guarantee comes first: it spends nothing, so a refusal of the other wastes nothing.
+        self.entries: list[Entry] = []
+        for guarantee, suffix in ((False, "-no-guarantee"), (True, "")):
+            if members := [number for number, run in enumerate(runs) if run["guarantee"] == guarantee]:
+                plans = tuple(tuple(map(Plan.from_json, runs[number]["plans"].values())) for number in members)
+                key, place = record["id"] + suffix, str(path.resolve())
+                entry = Entry(key, record["dataset"], record["unit"], "sweep", guarantee, plans, place)
+                self.entries.append(entry)
+                places |= {number: Prepaid(entry, index) for index, number in enumerate(members)}
+        self.cells = [
+            Cell(path / "runs" / run["name"], run["label"], places[number], run) for number, run in enumerate(runs)
+        ]
+
+    @property
+    def private_entry(self) -> Entry | None:
+        return next((entry for entry in self.entries if entry.guarantee), None)
+
+    @classmethod
+    def propose(cls, path: Path, proposals: Sequence[Proposal], data_fingerprint: str) -> "SweepFolder":
+        """A new sweep, in memory only."""
+        first, tables = proposals[0], [given(proposal.options) for proposal in proposals]
+        axes = varying(tables)
+        runs = []
+        for number, (proposal, table) in enumerate(zip(proposals, tables, strict=True), 1):
+            own = {name: table[name] for name in axes if name in table}
+            runs.append(
+                {
+                    "name": _folder_name(f"{number:0{len(str(len(tables)))}d}", own),
+                    "label": describe(own) or first.command,
+                    "options": table,
+                    "guarantee": proposal.guarantee,
+                    "fingerprints": dict(proposal.fingerprints),
+                    "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
+                    "settings": dict(proposal.settings),
+                }
+            )
+        record = {
+            "format": FORMAT,
+            "id": secrets.token_hex(16),
+            "command": first.command,
+            "dataset": first.dataset,
+            "unit": first.unit_column,
+            "ledger": str(Ledger(first.options.ledger).path),
+            "data": data_fingerprint,
+            "runs": runs,
+        }
+        return cls(path, json.loads(to_json(record)))
+
+    @classmethod
+    def read(cls, path: Path) -> "SweepFolder":
+        record = read_json(path / RECORD)
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise RunError(f"The sweep in {path} has a format that this version can't read. Upgrade hushtune.")
+        try:
+            return cls(path, record)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise RunError(f"{path / RECORD} is damaged ({error!r}). Restore it from a copy.") from error
+
+    def check_grid(self, command: str, runs: Sequence[TrainingOptions]) -> None:
+        """Refuse to resume with other runs than were paid for, or against another ledger."""
+        self._require("the command", self.record["command"], command)
+        self._require("the ledger", self.record["ledger"], str(Ledger(runs[0].ledger).path))
+        self._require("the number of runs", len(self.cells), len(runs))
+        for cell, options in zip(self.cells, runs, strict=True):
+            before, now = cell.stored["options"], given(options)
+            for name in before | now:
+                what = f"the option {name} of {cell.path.name}"
+                self._require(what, before.get(name, "not given"), now.get(name, "not given"))
+
+    def check_data(self, dataset: str | None, fingerprint: str) -> None:
+        """Data in memory may have no name, and is then known by its fingerprint alone."""
+        if fingerprint != self.record["data"]:
+            raise self._changed("the data has changed: an image, a label or a unit")
+        self._require("the data set's name", self.record["dataset"], dataset or self.record["dataset"])
+
+    def _require(self, what: str, before: Any, now: Any) -> None:
+        if before != now:
+            raise self._changed(f"{what} has changed from {show(before)} to {show(now)}")
+
+    def _changed(self, change: str) -> RunError:
+        return RunError(
+            f"Can't resume the sweep in {self.path}, because {change}. Its charge covers only the runs that "
+            "were planned. Put that back as it was, or start a new sweep with another --out."
+        )
+
+    def charge(self, ledger: Ledger, dry_run: bool = False) -> None:
+        """Entries that are on record already cost nothing more."""
+        for entry in self.entries:
+            ledger.charge(entry, dry_run)
+
+    @contextmanager
+    def opened(self, ledger: Ledger, resume: bool) -> Iterator[None]:
+        """Hold the folder, paid for. The record is written before the charge, so that no charge lacks its sweep."""
+        self.charge(ledger, dry_run=True)
+        created = self.path / "private" if self.path.exists() else self.path
+        lock = filelock.FileLock(make_private_folder(self.path / "private") / "lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise RunError(f"Another process is working on {self.path}. Wait for it, or stop it and resume.") from None
+        try:
+            if not resume:
+                check_out(self.path, resume)  # Again, as another process may have come while this one planned.
+                write_json(self.path / RECORD, self.record)
+            try:
+                self.charge(ledger)
+            except HushtuneError:
+                if not resume:  # Another run took the last of the cap since the dry run.
+                    shutil.rmtree(created)
+                raise
+            yield
+        finally:
+            lock.release()
+
+
+def is_sweep(path: Path) -> bool:
+    return os.path.isfile(path / RECORD)
+
+
+def check_out(out: Path, resume: bool) -> None:
+    """Refuse a folder that can't take the sweep, before any slow work."""
+    if resume and not is_sweep(out):
+        raise RunError(f"There is no sweep to resume in {out}. Check --out, or leave out --resume to start one.")
+    if is_sweep(out) and not resume:
+        raise RunError(f"{out} already holds a sweep. Add --resume to go on with it, or choose another --out.")
+    if not resume and out.exists():
+        leftovers = (out / "private", out / "private" / "lock")  # Of a kill before the record was written.
+        if not out.is_dir() or any(p not in leftovers and not p.name.startswith(".") for p in out.rglob("*")):
+            raise RunError(f"{out} is not an empty folder, and holds no sweep to --resume. Choose another --out.")
+
+
+def given(options: TrainingOptions) -> dict[str, Any]:
+    """The options that the user gave, as plain JSON, which spells an infinite epsilon as text."""
+    values = options.model_dump(exclude=_PLACES, exclude_unset=True)
+    plain = {
+        name: str(value) if isinstance(value, os.PathLike) or value == float("inf") else value
+        for name, value in values.items()
+    }
+    return json.loads(to_json(plain))
+
+
+def _folder_name(number: str, own: Mapping[str, Any]) -> str:
+    words = [value if name in ("method", "tune") else f"{name}-{show(value)}" for name, value in own.items()]
+    return re.sub(r"[^\w.-]+", "-", "_".join([number, *words]), flags=re.ASCII)[:100].rstrip(".")
