@@ -4,6 +4,7 @@ import json
 import os
 import random
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -29,6 +30,9 @@ def sample(kind, root):
         return next(folder.glob("*images*")), folder
     if kind in IMAGES:
         return write(folder / f"a/x.{kind}", encode(picture(7), IMAGES[kind])), folder
+    if kind == "dcm":
+        samples = Path(pytest.importorskip("pydicom").__file__).parent / "data/test_files"
+        return write(folder / "a/x.dcm", (samples / "SC_rgb_small_odd.dcm").read_bytes()), folder
     if kind == "npz":
         np.savez(path, train_images=grey_stack(2), train_labels=[0, 1])
     elif kind == "zip":
@@ -60,7 +64,9 @@ def mutate(content, draw):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["idx", "idx.gz", "npz", "zip", "csv", "tsv", "jsonl", "xlsx", "parquet", *IMAGES])
+@pytest.mark.parametrize(
+    "kind", ["idx", "idx.gz", "npz", "zip", "csv", "tsv", "jsonl", "xlsx", "parquet", "dcm", *IMAGES]
+)
 def test_mutated_files(tmp_path, kind):
     file, data = sample(kind, tmp_path)
     assert len(load(data).train) >= 2

@@ -145,7 +145,7 @@ def idx_splits(tree: Tree, folder: str, options: DataOptions, only: str | None =
             if kind not in pair or name == only:
                 pair[kind] = posixpath.join(folder, name)
     if only and (match := IDX_NAME.fullmatch(only)):
-        return {UNSPLIT: partial(_list_idx, tree, pairs[match[1].lower()], options)}
+        return {UNSPLIT: partial(_list_idx, tree, pairs.get(match[1].lower(), {only: only}), options)}
     splits: Splits = {
         split_mentioned(prefix) or UNSPLIT: partial(_list_idx, tree, pair, options) for prefix, pair in pairs.items()
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushtune.data.checking import Checked, check_images
-from hushtune.data.classes import as_number, classes_held, name_labels, read_class_file, respelt
+from hushtune.data.classes import as_number, check_class_count, classes_held, name_labels, read_class_file, respelt
 from hushtune.data.columns import label_key, match_column, tidy
 from hushtune.data.datasets import DatasetItems
 from hushtune.data.faults import check_limit, printable, quoted
@@ -49,9 +49,7 @@ class Assembler:
     def name_labels(self, listing: Listing, classes: Sequence[str] | None, by_place: bool = True) -> Labelled:
         """With ``by_place``, integers that nothing else names are places in ``classes``."""
         labels = {listing.labels[row] for row in listing.rows}
-        if len(labels) > self.options.max_classes:
-            count = len(set(map(label_key, labels)) - {""})
-            check_limit(self.options, "max_classes", count, f"The data has {count:,} different labels")
+        check_class_count(labels, self.options)
         known = self.file_classes or listing.label_names
         names = name_labels(labels, listing, known)
         bare = names and not known and all(as_number(name) is not None for name in names.values())

@@ -22,6 +22,12 @@ def as_number(label: str) -> int | None:
     return int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else None
 
 
+def check_class_count(labels: set[str], options: DataOptions) -> None:
+    if len(labels) > options.max_classes:
+        count = len(set(map(label_key, labels)) - {""})
+        check_limit(options, "max_classes", count, f"The data has at least {count:,} different labels")
+
+
 def read_class_file(path: Path, options: DataOptions) -> tuple[str, ...]:
     """One name a line, the first for label 0. The lines may instead all start with their label: ``3, cat``."""
     with reading(str(path), "a list of classes"), path.expanduser().open("rb") as stream:

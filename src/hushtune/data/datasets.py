@@ -195,7 +195,7 @@ def _hugging_face_splits(dataset: Any, options: DataOptions) -> Splits:
     images = dataset.select_columns([image])
     if image in packed:  # Take the files undecoded, so that the rules for 16 bits and DICOM apply.
         images = images.cast_column(image, type(features[image])(decode=False))
-    table = Table(name, {})
+    table = Table(name, options)
     plain = [column for column in features if column != image and column not in packed]
     table.label_names = {c: features[c].names for c in plain if getattr(features[c], "names", None)}
     for row, record in enumerate(dataset.select_columns(plain) if plain else ()):

@@ -84,7 +84,7 @@ def stretch(values: NDArray[Any]) -> NDArray[np.uint8]:
 def window(values: NDArray[Any], low: float, high: float) -> NDArray[np.uint8]:
     """Map ``low`` to 0 and ``high`` to 255, linearly, and cut off what lies outside."""
     with np.errstate(all="ignore"):
-        scaled = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+        scaled: NDArray[Any] = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
         scaled -= low
         scaled *= 255 / (high - low)
         np.nan_to_num(scaled, copy=False)

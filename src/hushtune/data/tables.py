@@ -11,10 +11,11 @@ from itertools import islice
 from typing import IO, Any
 
 from hushtune import console
+from hushtune.data.classes import check_class_count
 from hushtune.data.columns import cell_text, header_key, tidy
 from hushtune.data.faults import check_limit, check_unpacked_size, quoted, reading
 from hushtune.data.folders import IMAGE_SUFFIX
-from hushtune.data.headers import NoHeader, choose_image_column, is_header, no_header
+from hushtune.data.headers import NoHeader, choose_image_column, choose_label_column, is_header, no_header
 from hushtune.data.listing import split_named
 from hushtune.data.spool import Spool
 from hushtune.data.trees import Archive, Tree, open_for_seeking
@@ -33,7 +34,8 @@ class Table:
     """Columns of equal length. ``lines`` holds the number by which a user finds each row."""
 
     name: str
-    columns: dict[str, list[str]]
+    options: DataOptions
+    columns: dict[str, list[str]] = field(default_factory=dict)
     lines: list[int] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)
     split: str | None = None
@@ -55,7 +57,15 @@ class Table:
                     self.plural.add(name)
                 value = value[0] if len(value) == 1 else value or None
             cells.append(cell_text(value))
+        self.end_row(line)
+
+    def end_row(self, line: int) -> None:
         self.lines.append(line)
+        rows = len(self.lines)
+        # Each time the table doubles: a column of ids taken for labels is then refused early, and cheaply.
+        if rows > self.options.max_classes and rows.bit_count() == 1:
+            labels = self.columns[choose_label_column(self.columns, self.name, self.options)]
+            check_class_count(set(labels), self.options)
 
 
 def read_tables(tree: Tree, path: str, options: DataOptions) -> list[Table]:
@@ -74,7 +84,7 @@ def read_tables(tree: Tree, path: str, options: DataOptions) -> list[Table]:
             raise NoHeader(f"{name} is an old or password-protected workbook. Save it as .xlsx or CSV.")
         text = _open_text(stream, name, options)
         if suffix in (".jsonl", ".ndjson"):
-            return [_read_jsonl(text, name)]
+            return [_read_jsonl(text, name, options)]
         return [_read_delimited(text, name, options)]
 
 
@@ -105,7 +115,7 @@ def _read_delimited(text: IO[str], name: str, options: DataOptions) -> Table:
             if is_header(header, options):
                 text.seek(0)
                 rows = _delimited_rows(islice(text, number + 1, None), delimiter, number + 1, header, name)
-                return _tabulate(name, header, rows)
+                return _tabulate(name, header, rows, options)
     raise no_header(name, (re.split(r"[,;\t|]", line) for line in top), options)
 
 
@@ -131,17 +141,19 @@ def _swallows_rows(cell: str, delimiter: str, width: int) -> bool:
     return bool(rows) and (names_a_file or len(rows) > 2 or cell.endswith("\n"))
 
 
-def _tabulate(name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]) -> Table:
+def _tabulate(
+    name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]], options: DataOptions
+) -> Table:
     names = [tidy(cell) for cell in header]
     named = [(index, column) for index, column in enumerate(names) if column]
     if repeated := {column for _, column in named if names.count(column) > 1}:
         raise DataError(f"{name} has two columns called {quoted(sorted(repeated))}. Rename one.")
-    table = Table(name, {column: [] for _, column in named})
-    keys = [header_key(column) for column in names]
+    table = Table(name, options, {column: [] for _, column in named})
+    first, title = named[0][0], named[0][1].lower()
     for line, cells in rows:
         if not tidy("".join(cells)):
             continue
-        if header_key(cells[0]) == keys[0] and [header_key(cell) for cell in cells] == keys:
+        if len(cells) > first and tidy(cells[first]).lower() == title and is_header(cells, options):
             continue  # Files that were joined end to end repeat their header.
         if any(cell.strip() for cell in cells[len(names) :]):
             table.faults[len(table.lines)] = (
@@ -149,12 +161,12 @@ def _tabulate(name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequen
             )
         for index, column in named:
             table.columns[column].append(cells[index] if index < len(cells) else "")
-        table.lines.append(line)
+        table.end_row(line)
     return table
 
 
-def _read_jsonl(text: IO[str], name: str) -> Table:
-    table = Table(name, {})
+def _read_jsonl(text: IO[str], name: str, options: DataOptions) -> Table:
+    table = Table(name, options)
     spellings: dict[str, str] = {}
     for number, line in enumerate(text, 1):
         if not tidy(line):
@@ -185,7 +197,7 @@ def _read_workbook(stream: IO[bytes], name: str, options: DataOptions) -> list[T
         for _, cells in islice(rows, _ROWS_ABOVE_HEADER):
             seen.append(cells)
             if is_header(cells, options):
-                tables.append(_tabulate(f"{name} ({sheet.title})", cells, rows))
+                tables.append(_tabulate(f"{name} ({sheet.title})", cells, rows, options))
                 tables[-1].split = split_named(sheet.title)
                 break
     if not tables:
@@ -230,7 +242,7 @@ def _read_parquet(stream: IO[bytes], name: str, options: DataOptions) -> Table:
             return bool(kind.get_field_index("bytes") >= 0)
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
-    table = Table(name, {}, label_names=_parquet_label_names(schema.metadata or {}))
+    table = Table(name, options, label_names=_parquet_label_names(schema.metadata or {}))
     packed = [column.name for column in schema if holds_files(column.type)]
     table.image_column = choose_image_column(packed, name, options)
     unused = set(packed) - {table.image_column}

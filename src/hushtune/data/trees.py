@@ -81,7 +81,7 @@ DISK = Disk()
 
 def _leads_back(link: str) -> bool:
     target = Path(link).resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in Path(link).parents)
+    return any(parent.resolve().is_relative_to(target) for parent in Path(os.path.abspath(link)).parents)
 
 
 class Archive:
