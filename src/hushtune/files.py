@@ -71,9 +71,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(
-            content.encode(errors="backslashreplace") if isinstance(content, str) else content
-        )
+        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def to_json(value: Any) -> str:
@@ -99,9 +97,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
-        raise RunError(
-            f"Can't read {path}: {error.strerror}. Check the path, or restore the file."
-        ) from error
+        raise RunError(f"Can't read {path}: {error.strerror}. Check the path, or restore the file.") from error
     except (ValueError, RecursionError) as error:
         raise RunError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
 

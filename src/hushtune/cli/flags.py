@@ -16,6 +16,7 @@ Command = Callable[..., None]
 DataArgument = Annotated[
     Path, typer.Argument(metavar="DATA", help="Class folders, a manifest, a zip, IDX files or an .npz file.")
 ]
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a bare release folder.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SiteOption = Annotated[str | None, typer.Option(help="The site whose model to use, in a federation's run.")]
 

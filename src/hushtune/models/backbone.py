@@ -59,7 +59,7 @@ class Backbone(nn.Module):
 
     @property
     def convolutional(self) -> bool:
-        sizes = {kind: 0 for kind in (nn.Conv2d, nn.Linear)}
+        sizes = dict.fromkeys((nn.Conv2d, nn.Linear), 0)
         for module in self.modules():
             if type(module) in sizes:
                 sizes[type(module)] += sum(p.numel() for p in module.parameters())

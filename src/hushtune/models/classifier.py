@@ -59,3 +59,11 @@ def lora_targets(backbone: Backbone) -> list[str]:
 
 def cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def trainable_size(backbone: Backbone, lora_rank: int | None) -> int:
+    """How many numbers below the head would train."""
+    if lora_rank is None:
+        return sum(parameter.numel() for parameter in backbone.parameters())
+    weights = (backbone.network.get_submodule(name).weight for name in lora_targets(backbone))
+    return sum(lora_rank * (len(weight) + weight[0].numel()) for weight in weights)

@@ -59,6 +59,7 @@ def export_model(
     head.load_state_dict({"weight": weight, "bias": bias})
     network = _with_head(copy.deepcopy(backbone.network).cpu(), backbone.head_name, head)
     description: dict[str, Any] = {"kind": backbone.kind, "classes": list(classes), "base_model": public_name(backbone)}
+    description |= {"head": backbone.head_name, "width": backbone.width}
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise ModelError("Training diverged: the weights are not finite. Start a new run with a lower --lr.")
     try:
@@ -70,7 +71,6 @@ def export_model(
             else:
                 save_model(network, str(folder / WEIGHTS))
                 description |= {"preprocess": asdict(backbone.preprocess), "input_shape": list(backbone.input_shape)}
-                description |= {"head": backbone.head_name, "width": backbone.width}
     except SafetensorError as error:
         raise OSError(str(error)) from error
     _compare(backbone, head, network, folder, description)

@@ -35,6 +35,9 @@ class Pictures(Protocol):
     @property
     def rows(self) -> NDArray[np.int64]: ...
 
+    @property
+    def quarter_turns(self) -> int: ...
+
     def __len__(self) -> int: ...
 
     def image(self, index: int, at_least: int | None = None) -> Image.Image: ...
@@ -50,7 +53,8 @@ class Inputs:
 
     def __call__(self, images: Pictures, indices: Sequence[int]) -> torch.Tensor:
         if self.own_tensors and hasattr(images.source, "tensor"):
-            return torch.stack([torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]).float()
+            batch = torch.stack([torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]).float()
+            return batch.rot90(images.quarter_turns, (-2, -1)) if images.quarter_turns else batch
         at_least = 2 * self.preprocess.resize if self.reduced else None
         return self.preprocess([images.image(i, at_least) for i in indices])
 

@@ -63,9 +63,7 @@ class Options(BaseModel):
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
             close = difflib.get_close_matches(name, cls.model_fields, n=1)
-            return f"There is no option '{name}'. " + (
-                f"Did you mean '{close[0]}'?" if close else "See --help."
-            )
+            return f"There is no option '{name}'. " + (f"Did you mean '{close[0]}'?" if close else "See --help.")
         purpose = cls.model_fields[name].description
         if problem["type"] == "missing":
             return f"{flag(name)} is required: {purpose}"

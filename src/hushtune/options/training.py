@@ -22,9 +22,7 @@ class TrainingOptions(DataOptions):
     delta: float | None = Field(
         None, gt=0, lt=1, description="The chance that the guarantee fails. Default: min(1e-5, 1/10N)."
     )
-    model: str | None = Field(
-        None, description=f"A Hugging Face id, a local folder, or cnn. Default: {DEFAULT_MODEL}."
-    )
+    model: str | None = Field(None, description=f"A Hugging Face id, a local folder, or cnn. Default: {DEFAULT_MODEL}.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
     image_size: int | None = Field(
         None, ge=4, le=4096, description="The side of the model's input, in pixels. Default: the model's own."
@@ -32,9 +30,7 @@ class TrainingOptions(DataOptions):
     test: Path | None = Field(None, description="Test data. Default: the test split of DATA, if it has one.")
     batch_size: int | None = Field(None, ge=1, description="The expected number of units in a step.")
     lr: float | None = Field(None, gt=0, description="The step size. Default: a rule of public quantities.")
-    max_grad_norm: float | None = Field(
-        None, gt=0, description="The norm that a unit's gradient is clipped to."
-    )
+    max_grad_norm: float | None = Field(None, gt=0, description="The norm that a unit's gradient is clipped to.")
     lora_rank: int = Field(8, ge=1, description="The rank of LoRA adapters.")
     seed: int = Field(
         0, ge=0, lt=2**32, description="Fixes partitions and initialisation, and never sampling or noise."

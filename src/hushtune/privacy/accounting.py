@@ -5,6 +5,7 @@ adding or removing it, in the worse direction. Only Gaussian events are used.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -135,22 +136,22 @@ def profiles(runs: Sequence[Sequence[Plan]]) -> Iterable[Profile]:
     if len(choices) == 1:
         return (_profile(events, grid) for events in choices[0])
     fixed: list[Mechanism] = []
-    unlike = []
+    unlike: Counter[tuple[_Events, ...]] = Counter()
     for parties in choices:
         if len(parties) > 1 and any(rate < 1 for events in parties for rate, _, _ in events):
-            unlike.append(parties)
+            unlike[tuple(parties)] += 1
         else:  # Of Gaussians, the one with least noise dominates.
             fixed += [Mechanism("", *event) for event in min(filter(None, parties), default=())]
     if not unlike:
         return [profile(fixed, grid)]
     everything = [events for parties in unlike for events in parties] + [_events(fixed)]
     grid = max(_usable_grid(events, grid) for events in everything if events)
-    parts = [_envelope(parties, grid) for parties in unlike]
+    parts = [_envelope(parties, grid).self_compose(count) for parties, count in unlike.items()]
     parts += [_distribution(_events(fixed), grid)] if fixed else []
     return [Profile(distribution=reduce(lambda first, second: first.compose(second), parts))]
 
 
-def _envelope(parties: list[_Events], grid: float) -> Any:
+def _envelope(parties: Sequence[_Events], grid: float) -> Any:
     reach = math.ceil(max(_renyi_epsilon(events, 1e-14) for events in parties) / grid) + 1
     points = np.arange(-reach, reach + 1) * grid
     deltas = reduce(np.maximum, (_profile(events, grid).deltas(points) for events in parties))
@@ -161,4 +162,9 @@ def _envelope(parties: list[_Events], grid: float) -> Any:
 
 
 def joint_epsilon(runs: Sequence[Sequence[Plan]], delta: float) -> float:
-    return max(each.epsilon(delta) for each in profiles(runs))
+    return _joint_epsilon(tuple(frozenset(run) for run in runs), delta)
+
+
+@lru_cache(maxsize=64)
+def _joint_epsilon(runs: tuple[frozenset[Plan], ...], delta: float) -> float:
+    return max(each.epsilon(delta) for each in profiles([list(run) for run in runs]))

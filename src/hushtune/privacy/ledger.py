@@ -148,6 +148,10 @@ class Ledger:
                     (entry.id, entry.dataset, entry.unit, entry.kind, entry.guarantee, runs, entry.place),
                 )
 
+    def sealed(self) -> set[str]:
+        with self._transaction() as database:
+            return {run_id for (run_id,) in database.execute("SELECT id FROM seals")}
+
     def seal(self, run_id: str, digest: str) -> None:
         """Tie a charge to one result, so that a copy of an unfinished run can't release a second."""
         with self._transaction() as database:

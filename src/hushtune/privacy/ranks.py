@@ -38,6 +38,14 @@ class Ranks:
         operation(shared)
         tensor.detach().copy_(shared)
 
+    def agree(self, value: object) -> bool:
+        """Whether every rank passed an equal value."""
+        if self.size == 1:
+            return True
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return all(other == value for other in values)
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Do ``work`` on the first rank alone. Every rank gets its result, or its refusal."""
         if self.size == 1:

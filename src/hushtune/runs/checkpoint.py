@@ -42,11 +42,13 @@ def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 def save_state(path: Path, state: Any) -> None:
     """``state`` nests dicts, lists, tuples, tensors and JSON's scalars, as an optimizer's state does."""
     tensors: dict[str, torch.Tensor] = {}
+    keys: dict[int, str] = {}  # A tensor that occurs twice is stored once, and comes back as one.
 
     def encode(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            tensors[str(len(tensors))] = value
-            return {"tensor": str(len(tensors) - 1)}
+            key = keys.setdefault(id(value), str(len(keys)))
+            tensors[key] = value
+            return {"tensor": key}
         if isinstance(value, dict):
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):

@@ -26,7 +26,8 @@ from hushtune.runs.card import model_card
 FORMAT = 1
 _RECORD = "run.json"
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
-_FREE_ON_RESUME = {"out", "resume", "device", "test", "classes", "ledger", "dataset", "precision"}
+_FREE_ON_RESUME = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
+_FREE_ON_RESUME |= {"monitor", "tensorboard", "public_data", "max_pixels", "max_rows", "max_classes", "max_archive_gb"}
 
 
 @dataclass(frozen=True)

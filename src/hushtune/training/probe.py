@@ -11,7 +11,7 @@ from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
-BIAS_INPUT = 0.25  # Features have a norm near 1, so a constant of 1 would take half of every clipped gradient.
+BIAS_INPUT = 0.1  # Features have a norm near 1, so a constant of 1 would take half of every clipped gradient.
 _ROWS_AT_ONCE = 2048
 
 

@@ -18,8 +18,6 @@ BOUNDS = {SCALE: 1.0, MEAN: 1.1, COVARIANCE: 1.0, SPREAD: 1.0}
 _LOG_NORM_DOUBT = 0.4  # How far off, in log norm, the guess before a scale stage tends to be.
 _CENTRED_NORM = 0.7  # About what is left of a feature's norm once the mean is gone.
 _ROWS_AT_ONCE = 4096
-RIDGE = 1.0
-FLOOR = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def stage_shares(width: int, noise: float) -> dict[str, float]:
 
     ``noise`` is the whole budget's noise multiplier over N: for a federation, that of the sites' average.
     """
-    shares = {SCALE: 0.005, MEAN: 0.05, COVARIANCE: 0.15, SPREAD: 0.005}
+    shares = {SCALE: 0.005, MEAN: 0.02, COVARIANCE: 0.1, SPREAD: 0.005}
     if noise * math.sqrt(2 * width / shares[COVARIANCE]) > 0.1 or width > 4096:
         del shares[COVARIANCE]  # Hardly an eigenvalue would stand above the noise.
     return shares
@@ -114,11 +112,11 @@ def _whitened(
 ) -> FeatureTransform:
     width = len(second_moment)
     values, vectors = torch.linalg.eigh(((second_moment + second_moment.T) / 2).double())
-    floor = FLOOR * deviation * math.sqrt(2 * width)  # Pure noise has eigenvalues up to here.
-    weights = 1 / (values.clamp(min=floor) + RIDGE / width)
+    floor = deviation * math.sqrt(2 * width)  # Pure noise has eigenvalues up to here.
+    weights = 1 / (values.clamp(min=floor) + 1 / width)  # The ridge, a mean eigenvalue, spares rare directions.
     # The true eigenvalues sum to 1, so those under the floor share what the others leave.
     clear = values > floor
-    rest = (1 - values[clear].sum()).clamp(min=0.05) / (~clear).sum().clamp(min=1)
+    rest = ((1 - values[clear].sum()).clamp(min=0.05) / (~clear).sum().clamp(min=1)).clamp(max=floor)
     variances = torch.where(clear, values, rest) * weights
     basis = vectors * (weights / variances.sum()).sqrt()
     return replace(transform, basis=basis.float(), curvature=float(variances.max() / variances.sum()))

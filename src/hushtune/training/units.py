@@ -14,6 +14,7 @@ class UnitIndex:
         self.sizes = torch.bincount(self.numbers)
         self.count = len(self.sizes)
         self.single = self.count == len(self.numbers)
+        self.in_order = self.single and torch.equal(self.numbers, torch.arange(self.count))
         self._order = self.numbers.argsort(stable=True)
         self._starts = self.sizes.cumsum(0) - self.sizes
 

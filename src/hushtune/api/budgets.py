@@ -1,0 +1,39 @@
+"""Epsilon from noise and noise from epsilon, with no data."""
+
+from typing import Any
+
+from hushtune.options.budget import BudgetOptions
+from hushtune.privacy import accounting, attack
+from hushtune.privacy.calibration import Request, make_plan
+from hushtune.privacy.plan import Mechanism, default_delta
+
+_FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+
+
+def budget(options: BudgetOptions) -> dict[str, Any]:
+    units = options.units or 1
+    rate = min(1.0, options.batch_size / units) if options.batch_size else options.sample_rate or 1.0
+    delta = options.delta or default_delta(units)
+    if options.noise_multiplier is None:
+        assert options.epsilon is not None
+        plan = make_plan([Request("steps", options.steps, rate * units)], units, options.epsilon, delta)
+        mechanism, grid = plan.mechanisms[0], plan.grid
+    else:
+        mechanism = Mechanism("steps", rate, options.noise_multiplier, options.steps)
+        grid = accounting.GRID_OVER_EPSILON * max(accounting.renyi_epsilon([mechanism], delta) / 2, 1e-3)
+    profile = accounting.profile([mechanism], grid)
+    found = attack.trade_off(profile, _FALSE_POSITIVE_RATES)
+    return {
+        "epsilon": profile.epsilon(delta),
+        "delta": delta,
+        "noise_multiplier": mechanism.noise_multiplier,
+        "sample_rate": mechanism.sample_rate,
+        "steps": options.steps,
+        "best_attack": {
+            "accuracy": (1 + profile.delta(0.0)) / 2,
+            "curve": [
+                {"false_positive_rate": wrong, "true_positive_rate": float(right)}
+                for wrong, right in zip(_FALSE_POSITIVE_RATES, found, strict=True)
+            ],
+        },
+    }

@@ -1,0 +1,161 @@
+"""Fine-tuning at one site, from data to a release."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from hushtune import console
+from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.data import Data, ImageSet, load_labelled
+from hushtune.errors import DataError
+from hushtune.inference.scores import score
+from hushtune.models.backbone import load_backbone
+from hushtune.models.devices import choose_device
+from hushtune.models.export import export_model
+from hushtune.options.data import DataOptions
+from hushtune.options.finetune import FinetuneOptions
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.plan import Plan
+from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.ranks import ALONE, Ranks
+from hushtune.runs.checkpoint import load_state, save_state
+from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
+from hushtune.runs.release import Run, parent_statements
+from hushtune.single_site.monitor import Monitor, require_tensorboard
+from hushtune.single_site.recipe import Recipe, choose_recipe, poor_prospects
+from hushtune.single_site.selection import PublicSelector, refuse_overlap
+from hushtune.single_site.tuning import FineTuning
+from hushtune.training.distributed import join_ranks
+
+_PARTY = "local"
+_CHECKPOINT = "checkpoint.safetensors"
+
+
+def finetune(data: Any, **keywords: Any) -> Run:
+    """Fine-tune privately on ``data``, a path or a map-style Dataset, and write the run to ``out``.
+
+    Keywords mirror the flags of ``hushtune finetune``, and ``epsilon`` and ``out`` are required. ``model`` may
+    be an ``nn.Module``, which is copied and not changed, and ``test`` may be a Dataset.
+    """
+    options, module, test = split_keywords(FinetuneOptions, keywords)
+    ranks = join_ranks(choose_device(options.device))
+    with ExitStack() as stack:
+        if not ranks.first:
+            stack.enter_context(console.quiet())
+        ranks.on_first(lambda: check_out(options.out, options.resume))
+        return prepare(read_data(data, options, test), options, module).run(ranks=ranks)
+
+
+def prepare(data: Any, options: FinetuneOptions, model: nn.Module | None = None) -> "Job":
+    """Check the data and the model, and plan the run. Nothing is charged or written."""
+    return Job(read_data(data, options), options, model)
+
+
+class Job:
+    """A planned run, which can be run once."""
+
+    def __init__(self, data: Data, options: FinetuneOptions, module: nn.Module | None) -> None:
+        self.data, self.options = data, options
+        self._device = choose_device(options.device)
+        if options.tensorboard:
+            require_tensorboard()
+        source = options.model if module is None else module
+        shape = tensor_shape(data, module)
+        self._backbone = load_backbone(source, options.revision, options.image_size, options.seed, shape)
+        units, classes = data.train.unit_count, len(data.train.classes)
+        self._recipe = choose_recipe(options, self._backbone, units, classes)
+        plan = self._recipe.plan(units, options.epsilon, options.delta)
+        fingerprints = {"data": data.train.fingerprint(), "model": self._backbone.identity()}
+        self._public: ImageSet | None = None
+        notes = []
+        if options.public_data is not None:
+            self._public = load_labelled(options.public_data, data.train.classes, DataOptions(classes=options.classes))
+            refuse_overlap(self._public, data.train)
+            notes.append("A checkpoint was chosen on images that were declared public. They are not protected.")
+        fingerprints["public data"] = self._public.fingerprint() if self._public else ""
+        guarantee = plan.private and options.insecure_noise_seed is None
+        self.proposal = Proposal(
+            "finetune",
+            options,
+            ledger_name(data, options),
+            data.train.unit_column,
+            fingerprints,
+            {_PARTY: plan},
+            self._recipe.to_json(),
+            notes,
+            parent_statements(source, guarantee, data.train.unit_column),
+        )
+
+    def run(self, prepaid: Prepaid | None = None, ranks: Ranks = ALONE) -> Run:
+        """Under torchrun the first rank alone charges the ledger and writes."""
+        options, train = self.options, self.data.train
+        if not ranks.agree(self.proposal.fingerprints):
+            raise DataError("The ranks see different data or models. Give every rank the whole data set.")
+        if ranks.first and (warning := poor_prospects(options, train.unit_count, len(train.classes))):
+            console.warn(warning)
+        tuning = None if options.resume else self._tuning(self._recipe)  # Its preflight comes before the charge.
+        with ExitStack() as stack:
+            folders: list[RunFolder] = []
+
+            def begin() -> tuple[Plan, dict[str, Any], bool]:
+                folders.append(stack.enter_context(open_run(self.proposal, prepaid)))
+                return folders[0].plans[_PARTY], folders[0].settings, folders[0].finished
+
+            plan, settings, finished = ranks.on_first(begin)
+            if finished:
+                console.note("This run had already finished.")
+                return ranks.on_first(lambda: Run.read(options.out))
+            tuning = tuning or self._tuning(Recipe.from_json(settings))
+            started = time.monotonic()
+            watchers = self._train(tuning, plan, ranks)
+            return ranks.on_first(lambda: self._finish(folders[0], tuning, watchers, time.monotonic() - started))
+
+    def _tuning(self, recipe: Recipe) -> FineTuning:
+        options, private = self.options, self.proposal.plans[_PARTY].private
+        classes = len(self.data.train.classes)
+        return FineTuning(self._backbone, recipe, classes, self._device, private, options.precision, options.seed)
+
+    def _train(self, tuning: FineTuning, plan: Plan, ranks: Ranks) -> dict[str, Any]:
+        """Returns the watchers by name."""
+        options, recipe, private = self.options, tuning.recipe, self.options.out / "private"
+        share = f", with {recipe.lp_share:.0%} of the budget on the probe" if recipe.probe and recipe.backbone else ""
+        console.note(f"Training with --tune {recipe.tune}{share} ({recipe.reason}), on {plan.units:,} units.")
+        watchers: dict[str, Any] = {}
+        if recipe.backbone and options.monitor and ranks.first:
+            log = private / "tensorboard" if options.tensorboard else None
+            images = self.data.test or self.data.train
+            watchers["monitor"] = Monitor(self._backbone, images, recipe.backbone, self._device, log)
+        if recipe.backbone and self._public:
+            watchers["selector"] = PublicSelector(tuning, self._public, recipe.backbone.steps, options.patience)
+        path = private / _CHECKPOINT
+        state = ranks.on_first(lambda: load_state(path) if path.exists() else {})
+        curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
+        parts = {"tuning": tuning, **watchers}
+        for name in parts.keys() & state.keys():
+            parts[name].restore(state[name])
+
+        def save() -> None:
+            if ranks.first:
+                save_state(path, {"used": dict(curator.used), **{name: part.state() for name, part in parts.items()}})
+
+        monitors = [watchers["monitor"]] if "monitor" in watchers else []
+        tuning.fit(self.data.train, curator, save, monitors, watchers.get("selector"))
+        return watchers
+
+    def _finish(self, folder: RunFolder, tuning: FineTuning, watchers: dict[str, Any], seconds: float) -> Run:
+        from hushtune.reporting.finetuning import write_report
+
+        classes, test, recipe = self.data.train.classes, self.data.test, tuning.recipe
+        metrics: dict[str, Any] = {"accuracy": None, "method": recipe.tune, "tune": recipe.tune, "seconds": seconds}
+        metrics |= {"settings": recipe.to_json(), "skipped": len(self.data.skipped)}
+        if test is not None:
+            metrics |= score(tuning.logits(test), test.labels, classes)
+        for watcher in watchers.values():
+            metrics |= watcher.metrics()
+        folder.write_metrics(metrics)
+        write_report(folder.private / "report.html", metrics, folder.statement(), watchers.get("monitor"))
+        return folder.publish(
+            lambda place: export_model(self._backbone, *tuning.raw_head(), classes, place) | {"method": recipe.tune}
+        )

@@ -1,0 +1,36 @@
+"""The data and model of a training call, whether they come as paths or as objects."""
+
+import os
+from typing import Any, TypeVar
+
+from torch import nn
+
+from hushtune.data import Data, load_data
+from hushtune.options.training import TrainingOptions
+
+T = TypeVar("T", bound=TrainingOptions)
+
+
+def split_keywords(kind: type[T], keywords: dict[str, Any]) -> tuple[T, nn.Module | None, Any]:
+    """The options, and what they can't hold: a module given as ``model``, and a Dataset given as ``test``."""
+    keywords = dict(keywords)
+    module = keywords.pop("model") if isinstance(keywords.get("model"), nn.Module) else None
+    test = keywords.pop("test") if not isinstance(keywords.get("test", ""), str | os.PathLike) else None
+    if isinstance(keywords.get("model"), os.PathLike):
+        keywords["model"] = os.fspath(keywords["model"])
+    return kind.build(**keywords), module, test
+
+
+def read_data(data: Any, options: TrainingOptions, test: Any = None) -> Data:
+    return data if isinstance(data, Data) else load_data(data, options, options.test if test is None else test)
+
+
+def ledger_name(data: Data, options: TrainingOptions) -> str:
+    """Data in memory has no path, so by default it goes by its content."""
+    return options.dataset or data.name or f"in-memory:{data.train.fingerprint()[:16]}"
+
+
+def tensor_shape(data: Data, module: nn.Module | None) -> tuple[int, ...] | None:
+    """The shape of the tensors that a Dataset yields for a user's module. It is the model's, and so public."""
+    tensor = getattr(data.train.source, "tensor", None)
+    return tuple(tensor(int(data.train.rows[0])).shape) if tensor and module is not None else None

@@ -1,0 +1,43 @@
+"""``hushtune verify``."""
+
+from typing import Annotated
+
+import typer
+
+from hushtune.cli.flags import RunArgument
+from hushtune.cli.output import print_table
+from hushtune.errors import OptionError
+
+
+def verify(
+    run: RunArgument,
+    site: Annotated[str | None, typer.Option(help="Show this site alone. All are checked.")] = None,
+) -> None:
+    """Recompute a release's epsilon and hashes. The exit status is 1 if either is off."""
+    from hushtune.privacy.statement import total
+    from hushtune.runs import verification
+    from hushtune.runs.card import rounded_up
+
+    result = verification.verify(run)
+    if not result:
+        print("FAILED", *(f"- {problem}" for problem in result.problems), sep="\n")
+        raise typer.Exit(1)
+    statement = result.statement
+    parties = [party for party in statement["parties"] if site in (None, party["name"])]
+    if not parties:
+        names = ", ".join(party["name"] for party in statement["parties"])
+        raise OptionError(f"This run has no site '{site}'. Its parties are: {names}.")
+    rows = (
+        (p["name"], p["units"], rounded_up(p["epsilon"]), f"{p['delta']:.3g}", "yes" if p["trusts_server"] else "no")
+        for p in parties
+    )
+    print_table(("party", "units", "epsilon", "delta", "trusts the server"), rows)
+    if "composed" in statement:
+        epsilon, delta = total(statement)
+        print(f"Composed with its sweep and parents: epsilon {rounded_up(epsilon)}, delta {delta:.3g}")
+    print("\nOK: every epsilon follows from its mechanisms, and the files match their hashes.")
+    print("This checks arithmetic and hashes. It does not show that training followed the plan.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Privacy")(verify)

@@ -1,0 +1,5 @@
+"""Prediction from a run or a bare release."""
+
+from hushtune.inference.predictor import Predictor, load
+
+__all__ = ["Predictor", "load"]

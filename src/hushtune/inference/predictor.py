@@ -1,0 +1,128 @@
+"""A released model, ready to classify."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import nn
+
+from hushtune import console
+from hushtune.data import ImageSet, read_image, to_rgb
+from hushtune.errors import DataError, OptionError, RunError
+from hushtune.inference.scores import score
+from hushtune.models.backbone import logits_of
+from hushtune.models.devices import choose_device
+from hushtune.models.export import import_model
+from hushtune.models.features import Inputs
+from hushtune.models.preprocess import Preprocess
+from hushtune.runs.checkpoint import load_tensors
+from hushtune.runs.release import find_weights, read_description
+
+Picture = str | os.PathLike[str] | Image.Image | torch.Tensor
+Scorer = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Predictor:
+    """Takes paths or PIL images. A user's own module also takes the tensors that it was trained on."""
+
+    def __init__(self, scorer: Scorer, inputs: Inputs, classes: Sequence[str], device: torch.device) -> None:
+        self.classes = list(classes)
+        self._scorer, self._inputs, self._device = scorer, inputs, device
+
+    def predict(self, images: Picture | Iterable[Picture]) -> list[str]:
+        return [self.classes[index] for index in self.predict_proba(images).argmax(1)]
+
+    def predict_proba(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
+        """A row for each image, and a column for each of ``classes``."""
+        items = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
+        return self._logits(len(items), lambda chosen: self._pixels([items[i] for i in chosen])).softmax(1).numpy()
+
+    def evaluate(self, images: ImageSet) -> dict[str, Any]:
+        logits = self._logits(len(images), lambda chosen: self._inputs(images, chosen))
+        return score(logits, images.labels, self.classes)
+
+    def _pixels(self, items: list[Any]) -> torch.Tensor:
+        if self._inputs.own_tensors and all(isinstance(item, torch.Tensor) for item in items):
+            return torch.stack(items).float()
+        for item in items:
+            if not isinstance(item, str | os.PathLike | Image.Image):
+                raise DataError(f"Can't classify a {type(item).__name__}. Give paths or PIL images.")
+        fit = self._inputs.preprocess
+        return torch.cat([fit([to_rgb(i) if isinstance(i, Image.Image) else read_image(i)]) for i in items])
+
+    def _logits(self, count: int, load: Callable[[range], torch.Tensor]) -> torch.Tensor:
+        size = min(256, max(1, 2**19 // self._inputs.preprocess.size**2))
+        parts = [torch.zeros(0, len(self.classes))]
+        with torch.no_grad(), console.progress("Predicting", count) as advance:
+            for start in range(0, count, size):
+                chosen = range(start, min(start + size, count))
+                parts.append(logits_of(self._scorer(load(chosen).to(self._device))).float().cpu())
+                advance(len(chosen))
+        return torch.cat(parts)
+
+
+def load(
+    path: str | os.PathLike[str],
+    site: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    model: nn.Module | str | None = None,
+    device: str = "auto",
+) -> Predictor:
+    """Load a run or a bare release; of a federation, the model of ``site``.
+
+    ``classes`` are new class names for a learned prompt. ``model`` is the architecture, if training was given
+    an ``nn.Module``, or where a prompt's frozen model is.
+    """
+    folder, place = find_weights(path), choose_device(device)
+    description = read_description(folder)
+    site = _choose_site(description, site)
+    if description["kind"] == "prompts":
+        from hushtune.inference.prompts import load_scorer
+
+        scorer, preprocess, names = load_scorer(folder, description, site, classes, place, model)
+        return Predictor(scorer, Inputs(preprocess), names, place)
+    if classes is not None and list(classes) != description["classes"]:
+        raise OptionError("Only a learned prompt can take new class names. Leave --classes out for this model.")
+    module = model if isinstance(model, nn.Module) else None
+    if description["kind"] == "sites":
+        network, preprocess, kind = _site_model(folder, description, site, module)
+    else:
+        (network, preprocess), kind = import_model(folder, description, module), description["kind"]
+    return Predictor(network.to(place), Inputs(preprocess, own_tensors=kind == "module"), description["classes"], place)
+
+
+def _choose_site(description: Mapping[str, Any], site: str | None) -> str | None:
+    """No name is needed where there is one site, or where all share one model."""
+    sites = description.get("sites") or {}
+    listed = ", ".join(list(sites)[:30]) + (", …" if len(sites) > 30 else "")
+    if site is not None and site not in sites:
+        raise OptionError(
+            f"This run has no site '{site}'. " + (f"Its sites are: {listed}." if sites else "Leave --site out.")
+        )
+    if site is not None or not sites or description["kind"] == "prompts":
+        return site
+    first = next(iter(sites))
+    if any(entry != sites[first] for entry in sites.values()):
+        raise OptionError(f"The sites of this run have different models. Choose one with --site: {listed}.")
+    return str(first)
+
+
+def _site_model(
+    folder: Path, description: Mapping[str, Any], site: str | None, module: nn.Module | None
+) -> tuple[nn.Module, Preprocess, str]:
+    if site is None:
+        raise RunError(f"{folder} holds no site's model. Use the run folder of one of the sites.")
+    entry = description["sites"][site]
+    about = description["models"][entry["model"]]
+    network, preprocess = import_model(folder / entry["model"], about, module)
+    if entry["head"] is not None:
+        heads, _ = load_tensors(folder / "heads.safetensors")
+        head = network.get_submodule(about["head"] or "head")
+        head.load_state_dict({name: heads[f"{entry['head']}.{name}"] for name in ("weight", "bias")})
+    return network, preprocess, about["kind"]

@@ -1,0 +1,110 @@
+"""The distortion monitor: how good the backbone's features stay while it trains.
+
+It reads private images without noise, so its results go to ``private/`` and steer nothing.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hushtune.data import ImageSet
+from hushtune.errors import OptionError
+from hushtune.models.backbone import Backbone
+from hushtune.models.features import Encoder
+from hushtune.single_site.recipe import BackboneSettings
+
+_POINTS = 7
+_SAMPLE = (32, 1000)
+_FORWARD_PASSES_PER_EXAMPLE = 0.2  # A private step costs about three, so the monitor adds some 7%.
+
+
+def require_tensorboard() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise OptionError(
+            "--tensorboard needs an extra. Install it with: pip install 'hushtune[tensorboard]'"
+        ) from error
+    return SummaryWriter
+
+
+def knn_accuracy(features: torch.Tensor, labels: torch.Tensor, units: torch.Tensor) -> float:
+    """How often an image's nearest neighbour by cosine, from another unit, has its label."""
+    directions = torch.nn.functional.normalize(features.nan_to_num(), dim=1)
+    similarity = (directions @ directions.T).masked_fill_(units[:, None] == units, -torch.inf)
+    return float((labels[similarity.argmax(1)] == labels).float().mean())
+
+
+def _sample(images: ImageSet, size: int) -> ImageSet:
+    """A fixed sample, from few enough classes that an image has some of its own class to find."""
+    generator = np.random.default_rng(0)
+    order = generator.permutation(len(images))
+    classes = generator.permutation(np.unique(images.labels))[: max(2, size // 8)]
+    return images.subset(np.sort(order[np.isin(images.labels[order], classes)][:size]))
+
+
+class Monitor:
+    def __init__(
+        self,
+        backbone: Backbone,
+        images: ImageSet,
+        settings: BackboneSettings,
+        device: torch.device,
+        tensorboard: Path | None = None,
+    ) -> None:
+        # Distortion comes early, so the steps are spaced by ratio.
+        self._steps = {0, *np.geomspace(1, settings.steps, _POINTS - 1).round().astype(int).tolist()}
+        size = int(_FORWARD_PASSES_PER_EXAMPLE * settings.steps * settings.batch_size / len(self._steps))
+        self.images = _sample(images, min(max(size, _SAMPLE[0]), _SAMPLE[1]))
+        self._backbone, self._tensorboard = backbone, tensorboard
+        self._encoder = Encoder.of(backbone, device, "float32", cached=False)
+        self._start = {name: weight.cpu().clone() for name, weight in self._weights().items()}
+        self.curve: list[dict[str, Any]] = []
+        self.features: dict[str, torch.Tensor] = {}
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        """The weights of each layer that trains, with its adapter merged."""
+        weights = {}
+        for name, module in self._backbone.network.named_modules():
+            if hasattr(module, "lora_A"):
+                weights[name] = (module.weight + module.get_delta_weight("default")).detach()
+            elif ".lora_" not in f".{name}":
+                own = [p.detach().flatten() for p in module.parameters(recurse=False) if p.requires_grad]
+                weights |= {name or "model": torch.cat(own)} if own else {}
+        return weights
+
+    def observe(self, step: int) -> str:
+        if step not in self._steps:
+            return ""
+        chunks = torch.arange(len(self.images)).split(self._encoder.batch_size)
+        features = torch.cat([self._encoder.encode(self._encoder.inputs(self.images, c.tolist())) for c in chunks])
+        accuracy = knn_accuracy(features, torch.from_numpy(self.images.labels), torch.from_numpy(self.images.units))
+        drift = {
+            name: float((weight.cpu() - self._start[name]).norm() / self._start[name].norm().clamp(min=1e-12))
+            for name, weight in self._weights().items()
+        }
+        if step and accuracy < min((point["accuracy"] for point in self.curve[1:]), default=2):
+            self.features["dip"] = features
+        self.features["after" if step else "before"] = features
+        self.curve.append({"step": step, "accuracy": accuracy, "drift": drift})
+        if self._tensorboard:
+            with require_tensorboard()(str(self._tensorboard)) as writer:
+                for name, value in {"knn_accuracy": accuracy, **{f"drift/{k}": v for k, v in drift.items()}}.items():
+                    writer.add_scalar(name, value, step)
+        return f"k-NN {accuracy:.1%} (at first {self.curve[0]['accuracy']:.1%}), drift {max(drift.values()):.1%}"
+
+    def metrics(self) -> dict[str, Any]:
+        return {
+            "knn_accuracy": [{"step": point["step"], "accuracy": point["accuracy"]} for point in self.curve],
+            "knn_images": len(self.images),
+            "drift": [{"step": point["step"], "layers": point["drift"]} for point in self.curve],
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {"curve": self.curve, "features": self.features}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.curve, self.features = state["curve"], state["features"]

@@ -1,0 +1,141 @@
+"""What a run will do, chosen from public quantities: N, classes, epsilon, and the pretrained model."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hushtune.errors import OptionError
+from hushtune.models.backbone import Backbone
+from hushtune.models.classifier import trainable_size
+from hushtune.options.finetune import FinetuneOptions
+from hushtune.privacy.calibration import Request, gaussian_multiplier, make_plan
+from hushtune.privacy.plan import Plan, default_delta
+from hushtune.training.probe_rules import ProbeSettings, choose_probe
+
+BACKBONE = "backbone"
+_SMALL_NETWORK = 1_000_000  # Parameters. A user's module below this is taken to train from scratch.
+_DRIFT_PER_SIGNAL = 0.03
+_MOST_DRIFT = {"pretrained": 0.05, "lora": 0.5, "scratch": 2.0}
+_ENOUGH_SIGNAL = 20.0
+_HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
+
+
+@dataclass(frozen=True)
+class BackboneSettings:
+    """Adam's settings. With no ``lr``, noise alone would move each tensor by ``drift`` times its own scale."""
+
+    steps: int
+    batch_size: int
+    max_grad_norm: float
+    lora_rank: int | None
+    drift: float
+    lr: float | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tune: str
+    reason: str
+    lp_share: float
+    probe: ProbeSettings | None
+    backbone: BackboneSettings | None
+
+    def plan(self, units: int, epsilon: float, delta: float | None) -> Plan:
+        requests = self.probe.requests(self.lp_share) if self.probe else []
+        if self.backbone:
+            requests.append(Request(BACKBONE, self.backbone.steps, self.backbone.batch_size, 1 - self.lp_share))
+        return make_plan(requests, units, epsilon, delta)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Recipe":
+        probe, backbone = fields["probe"], fields["backbone"]
+        return cls(
+            fields["tune"],
+            fields["reason"],
+            fields["lp_share"],
+            ProbeSettings(**probe) if probe else None,
+            BackboneSettings(**backbone) if backbone else None,
+        )
+
+
+def budget_noise(options: FinetuneOptions, units: int) -> float:
+    """The noise on a mean of unit vectors, if the whole budget went to that one release."""
+    return gaussian_multiplier(options.epsilon, options.delta or default_delta(units)) / units
+
+
+def _signal(noise: float, parameters: int) -> float:
+    """The norm of a gradient on which all units agree, over that of the whole budget's noise."""
+    return 1 / (noise * math.sqrt(parameters)) if noise else math.inf
+
+
+def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, classes: int) -> Recipe:
+    noise = budget_noise(options, units)
+    size = trainable_size(backbone, None)
+    scratch = backbone.kind == "cnn" or (backbone.kind == "module" and size < _SMALL_NETWORK)
+    tune, reason = options.tune, "as asked"
+    if tune == "auto":
+        tune, reason = _choose_tune(options, backbone, noise, units / classes, scratch)
+    if tune == "lp":
+        given = (options.epochs, options.batch_size, options.lr, options.max_grad_norm)
+        return Recipe(tune, reason, 1.0, choose_probe(noise, units, classes, backbone.width, *given), None)
+    if size == 0:
+        raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
+    rank = options.lora_rank if tune.endswith("lora") else None
+    signal = _signal(noise, trainable_size(backbone, rank))
+    share, probe = 0.0, None
+    if tune.startswith("lp-"):
+        share = options.lp_share or probe_share(noise, classes)
+        probe = choose_probe(noise / math.sqrt(share), units, classes, backbone.width)
+    epochs = options.epochs or (20 if scratch else 3)
+    # Without noise, many small steps learn most. With it, a few large ones do as well and cost less.
+    wanted = (20 * epochs if scratch else 10 * epochs) if noise else math.inf
+    batch_size = min(options.batch_size or min(max(round(units * epochs / wanted), 64), 1024), units)
+    most = _MOST_DRIFT["lora" if rank else "scratch" if scratch else "pretrained"]
+    drift = min(_DRIFT_PER_SIGNAL * signal * math.sqrt(1 - share), most)
+    steps = math.ceil(epochs * units / batch_size)
+    settings = BackboneSettings(steps, batch_size, options.max_grad_norm or 1.0, rank, drift, options.lr)
+    return Recipe(tune, reason, share, probe, settings)
+
+
+def probe_share(noise: float, classes: int) -> float:
+    """The probe's need falls as the units a class outgrow the noise, from nine tenths of the budget to three."""
+    per_class = 1 / (noise * classes) if noise else math.inf
+    return round(min(max(0.9 - 0.2 * math.log2(max(per_class / 50, 1)), 0.3), 0.9), 2)
+
+
+def _choose_tune(
+    options: FinetuneOptions, backbone: Backbone, noise: float, per_class: float, scratch: bool
+) -> tuple[Any, str]:
+    if trainable_size(backbone, None) == 0:
+        return "lp", "the model has no weights below its head"
+    if scratch:
+        if options.lp_share is not None:
+            return "lp-fft", "--lp-share asks for a probe first, and the network is small"
+        return "fft", "a small network has no pretrained features to protect"
+    if options.lp_share is not None or options.public_data is not None:
+        return "lp-lora", "the options ask for a backbone that trains, and adapters distort it least"
+    signal = _signal(noise, trainable_size(backbone, options.lora_rank))
+    if not noise:
+        return "lp", "the probe is the quick baseline; give --tune to train the backbone without privacy"
+    if signal < _ENOUGH_SIGNAL:
+        return "lp", f"the adapters' signal-to-noise ratio would be {signal:.2g}, and they need {_ENOUGH_SIGNAL:g}"
+    return "lp-lora", f"the adapters' signal-to-noise ratio is {signal:.3g}, which is over {_ENOUGH_SIGNAL:g}"
+
+
+def poor_prospects(options: FinetuneOptions, units: int, classes: int) -> str | None:
+    """A warning if noise will drown the classes, with what would help."""
+    noise = budget_noise(options, units)
+    if not noise or 1 / (noise * classes) >= _HOPELESS:
+        return None
+    needed = math.ceil(_HOPEFUL * noise * units * classes)
+    delta = options.delta or default_delta(units)
+    enough = [e for e in (1, 2, 3, 5, 8, 15) if units / classes >= _HOPEFUL * gaussian_multiplier(e, delta)]
+    remedies = [f"about {needed:,} units", "fewer classes"] + [f"epsilon {e}" for e in enough[:1]]
+    return (
+        f"With {units:,} units in {classes} classes at epsilon {options.epsilon:g}, noise will hide most of what the "
+        f"data says, and accuracy is likely to be poor. What would help: {', or '.join(remedies)}."
+    )

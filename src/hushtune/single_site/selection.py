@@ -1,0 +1,65 @@
+"""Early stopping and the choice of a checkpoint, by data that the user declares public.
+
+Both are post-processing: the weights are already noisy, and the score reads nothing private.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hushtune import console
+from hushtune.data import ImageSet
+from hushtune.errors import DataError
+from hushtune.single_site.tuning import FineTuning
+
+_CHECKS = 10
+
+
+def refuse_overlap(public: ImageSet, train: ImageSet) -> None:
+    if shared := len(set(public.digests) & set(train.digests)):
+        raise DataError(
+            f"{shared} images of --public-data are also private training images, which may not steer training. "
+            "Give --public-data images that really are public."
+        )
+
+
+class PublicSelector:
+    def __init__(self, tuning: FineTuning, images: ImageSet, steps: int, patience: int | None) -> None:
+        self._tuning, self._images, self._patience = tuning, images, patience or math.inf
+        self._steps = set(np.linspace(0, steps, _CHECKS + 1).round().astype(int).tolist())
+        self.curve: list[dict[str, Any]] = []
+        self._best: dict[str, torch.Tensor] = {}
+
+    def _best_index(self) -> int:
+        return max(range(len(self.curve)), key=lambda index: (self.curve[index]["accuracy"], index))
+
+    def observe(self, step: int) -> str:
+        if step not in self._steps:
+            return ""
+        with console.quiet():
+            guesses = self._tuning.logits(self._images).argmax(1).numpy()
+        self.curve.append({"step": step, "accuracy": float((guesses == self._images.labels).mean())})
+        if self._best_index() == len(self.curve) - 1:
+            self._best = {name: weight.cpu().clone() for name, weight in self._tuning.model.trained().items()}
+        return f"public {self.curve[-1]['accuracy']:.1%}"
+
+    @property
+    def stop(self) -> bool:
+        scores = [point["accuracy"] for point in self.curve]
+        return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= self._patience
+
+    def choose(self) -> None:
+        for name, weight in self._tuning.model.trained().items():
+            weight.copy_(self._best[name])
+
+    def metrics(self) -> dict[str, Any]:
+        return {"public_accuracy": self.curve, "chosen_step": self.curve[self._best_index()]["step"]}
+
+    def state(self) -> dict[str, Any]:
+        return {"curve": self.curve, "best": self._best}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.curve, self._best = state["curve"], state["best"]
