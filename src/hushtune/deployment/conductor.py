@@ -1,0 +1,255 @@
+"""The server's side of one run: agree on terms with the sites, drive the rounds, and publish what is shared.
+
+All that it stores is public or noised. Replies, which may hold a trusted sum, stay in memory.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hushtune import console
+from hushtune.deployment import terms as jobs
+from hushtune.deployment import wire
+from hushtune.deployment.codes import MEANINGS, Code, Refusal
+from hushtune.deployment.switchboard import Switchboard
+from hushtune.deployment.terms import Introduction, Job, Strict, Terms
+from hushtune.errors import RunError
+from hushtune.federated import messages, registry
+from hushtune.federated.loop import run_rounds
+from hushtune.federated.parties import Server, make_plans
+from hushtune.federated.protocol import Federation, Message, Method
+from hushtune.files import make_private_folder, read_json, write_json
+from hushtune.privacy.plan import Plan
+from hushtune.runs import release
+from hushtune.runs.checkpoint import load_state, save_state
+from hushtune.runs.folder import Proposal, RunFolder, open_run
+
+FORMAT = 1
+_HELLO_SECONDS = 300.0
+_TOLERANCE = 0.02  # Calibration lands anywhere within 1% under the target.
+_MIXED_UNITS = "The sites have different privacy units. Each site's own statement gives its own."
+T = TypeVar("T")
+
+
+class Agreement(Strict):
+    """What is fixed before the first round, and stored. The ``plans`` are the sites' own."""
+
+    terms: Terms
+    sites: dict[str, Introduction]
+    plans: dict[str, dict[str, Any]]
+    settings: dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """What the operator is shown. ``files`` maps the names of the result's files to where they are."""
+
+    agreed: bool = False
+    round: int = 0
+    rounds: int = 0
+    notes: list[str] = field(default_factory=list)
+    files: dict[str, Path] = field(default_factory=dict)
+
+
+class Conductor:
+    def __init__(self, job: Job, switchboard: Switchboard, runs: Path, model_folder: Path | None) -> None:
+        self.job, self._switchboard, self._model_folder = job, switchboard, model_folder
+        self._runs, self._folder = runs, runs / job.run
+        self.progress = Progress(agreed=(self._folder / "agreement.json").is_file())
+        self._missing: dict[str, str] = {}
+
+    def conduct(self) -> None:
+        agreement, method = self._recall() if self.progress.agreed else self._agree()
+        self.progress.agreed, self.progress.rounds = True, method.rounds
+        with open_run(self._proposal(agreement, method)) as folder:
+            server, last = self._run_rounds(agreement.terms, method, folder)
+            if not folder.finished:
+                folder.write_metrics({"accuracy": None, "diagnostics": server.half.diagnostics()})
+                folder.publish(lambda into: method.export({}, server.half.shared(), into))
+            self._collect_statements(agreement, method.rounds - 1, last)
+            results = [folder.private / "metrics.json", *folder.weights.rglob("*"), *folder.path.glob("sites/*.json")]
+            self.progress.files = {p.relative_to(folder.path).as_posix(): p for p in results if p.is_file()}
+
+    def _note(self, text: str) -> None:
+        self.progress.notes.append(text)
+        console.warn(f"Run {self.job.run}: {text}")
+
+    def _ask(
+        self,
+        head: Mapping[str, Any],
+        bodies: Mapping[str, bytes],
+        read: Callable[[str, dict[str, Any], bytes], T],
+        least: int,
+        timeout: float | None = None,
+    ) -> dict[str, T]:
+        """Each site's answer as ``read`` makes it. Fewer than ``least`` stop the run."""
+        timeout = min(self.job.round_timeout, timeout or self.job.round_timeout)
+        packets = {site: wire.pack(head, body) for site, body in bodies.items()}
+        replies = self._switchboard.exchange(packets, timeout, least)
+        answers, missing = {}, {}
+        for site in bodies:
+            try:
+                if site in replies:
+                    answers[site] = _read_reply(site, replies[site], read)
+                else:
+                    missing[site] = f"{site} didn't answer within {timeout:g} s."
+            except Refusal as refusal:
+                missing[site] = f"{site} refused ({refusal.code}): {MEANINGS[refusal.code]}."
+        if len(answers) < least:
+            remedy = "Add --resume to go on from here." if self.progress.agreed else "No site was charged."
+            raise RunError(
+                f"The run needs {least} sites, and has {len(answers)}.\n  "
+                + "\n  ".join(missing.values())
+                + f"\n{remedy} With --min-sites, a run goes on without some sites."
+            )
+        for site in bodies:
+            if site in missing and missing[site] != self._missing.get(site):
+                self._note(f"Going on without {site}. {missing[site]}")
+            elif site in answers and site in self._missing:
+                self._note(f"{site} is back.")
+        self._missing = missing
+        return answers
+
+    def _agree(self) -> tuple[Agreement, Method]:
+        """No site is charged until enough of them have shown a plan that their ledgers would take."""
+        job, least = self.job, self.job.min_sites
+        registry.check_name(jobs.check_options(job.options).method)
+        hello = {"verb": "hello", "terms": Terms(run=job.run, options=job.options).model_dump()}
+        sites = self._ask(
+            hello, dict.fromkeys(job.sites, b""), lambda _, head, __: Introduction(**head), least, _HELLO_SECONDS
+        )
+        _check_alike(sites)
+        while True:
+            terms = Terms(run=job.run, options=job.options, units={name: s.units for name, s in sites.items()})
+            method = self._build(sites, terms, None)
+            plans = self._ask_for_plans(terms, method)
+            if len(plans) == len(sites):
+                break
+            sites = {name: sites[name] for name in plans}  # The settings follow from who takes part.
+        agreement = Agreement(terms=terms, sites=sites, plans=plans, settings=method.settings)
+        write_json(make_private_folder(self._folder) / "agreement.json", {"format": FORMAT, **agreement.model_dump()})
+        return agreement, method
+
+    def _ask_for_plans(self, terms: Terms, method: Method) -> dict[str, dict[str, Any]]:
+        expected = make_plans(method)
+
+        def read(site: str, head: dict[str, Any], body: bytes) -> dict[str, Any]:
+            ours = {"plan": expected[site].to_json(), "settings": method.settings, "fingerprint": method.fingerprint}
+            if not jobs.about_equal(ours, head, _TOLERANCE):
+                raise Refusal(Code.VERSION, "")
+            return Plan.from_json(head["plan"]).to_json()
+
+        head = {"verb": "plan", "terms": terms.model_dump()}
+        return self._ask(head, dict.fromkeys(terms.units, b""), read, self.job.min_sites)
+
+    def _recall(self) -> tuple[Agreement, Method]:
+        stored = read_json(self._folder / "agreement.json")
+        if stored.pop("format", None) != FORMAT:
+            raise RunError("The server can't read the format of this run's state. Upgrade hushtune there.")
+        agreement = Agreement(**stored)
+        if agreement.terms.options != self.job.options:
+            raise RunError("The server knows this run with other options. Put them back, or start a new run.")
+        if self.job.min_sites > len(agreement.sites):
+            raise RunError(f"The run has only {len(agreement.sites)} sites. Lower --min-sites.")
+        return agreement, self._build(agreement.sites, agreement.terms, agreement.settings)
+
+    def _build(self, sites: Mapping[str, Introduction], terms: Terms, settings: dict[str, Any] | None) -> Method:
+        first = next(iter(sites.values()))
+        options = jobs.localised(
+            jobs.check_options(terms.options), self._model_folder, insecure_noise_seed=first.insecure_noise_seed
+        )
+        return registry.build_method(Federation(options, first.classes, terms.units, first.named_classes), settings)
+
+    def _proposal(self, agreement: Agreement, method: Method) -> Proposal:
+        """The server holds no data, so its ledger is only a record of runs."""
+        columns = list(dict.fromkeys(site.unit_column for site in agreement.sites.values()))
+        column = None if None in columns else " or ".join(map(str, columns))
+        options = method.federation.options
+        seed = options.insecure_noise_seed
+        local = {"ledger": self._runs / "record.sqlite", "insecure_noise_seed": seed}
+        return Proposal(
+            "server",
+            jobs.run_options(agreement.terms, self._folder / "run", **local),
+            self.job.run,
+            column,
+            {"model": method.fingerprint},
+            {site: Plan.from_json(plan) for site, plan in agreement.plans.items()},
+            agreement.settings,
+            (*method.notes, jobs.SITE_NOTE, *[_MIXED_UNITS] * (len(columns) > 1)),
+            release.parent_statements(options.model, seed is None, column),
+        )
+
+    def _run_rounds(self, terms: Terms, method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:
+        """Also returns the last round's requests, which a site that missed them needs in order to finish."""
+        server, path = Server(method, folder.plans), folder.private / "server.safetensors"
+        last: dict[str, Any] = {}
+        if path.is_file():
+            state = load_state(path)
+            server.restore(state["server"])
+            last = state["before_last"]
+
+        def commit() -> None:
+            """A round's noised aggregate is in the state, so it is on disk before any site hears of it."""
+            nonlocal last
+            save_state(path, {"server": server.state(), "before_last": last if server.finished else {}})
+            if server.number == method.rounds - 1:
+                last = load_state(path)["server"]
+            self.progress.round = server.number
+
+        def transport(number: int, requests: Mapping[str, Message]) -> dict[str, Message]:
+            def read(site: str, head: dict[str, Any], body: bytes) -> Message:
+                reply = messages.decode(body)
+                messages.check(reply, method.reply_shapes(number))
+                return reply
+
+            head = {"verb": "round", "terms": terms.model_dump(), "number": number}
+            return self._ask(head, _encoded(requests), read, min(self.job.min_sites, len(requests)))
+
+        run_rounds(server, transport, commit)
+        earlier = Server(method, folder.plans)
+        earlier.restore(last)
+        return server, _encoded(earlier.half.requests(earlier.number))
+
+    def _collect_statements(self, agreement: Agreement, number: int, requests: Mapping[str, bytes]) -> None:
+        kept = make_private_folder(self._folder / "run" / "sites")
+
+        def read(site: str, head: dict[str, Any], body: bytes) -> None:
+            [party] = head["statement"]["parties"]
+            stated, agreed = (Plan.from_json(plan) for plan in (party, agreement.plans[site]))
+            if party["name"] != site or (stated.mechanisms, stated.units) != (agreed.mechanisms, agreed.units):
+                raise Refusal(Code.VERSION, "")
+            write_json(kept / f"{site}.json", head["statement"])
+
+        due = {site: request for site, request in requests.items() if not (kept / f"{site}.json").is_file()}
+        head = {"verb": "finish", "terms": agreement.terms.model_dump(), "number": number}
+        finished = self._ask(head, due, read, least=0)
+        if late := [site for site in due if site not in finished]:
+            self._note(f"No model or statement yet at {', '.join(late)}. When they are back, submit with --resume.")
+
+
+def _encoded(requests: Mapping[str, Message]) -> dict[str, bytes]:
+    return {site: messages.encode(request) for site, request in requests.items()}
+
+
+def _read_reply(site: str, packet: bytes, read: Callable[[str, dict[str, Any], bytes], T]) -> T:
+    try:
+        head, body = wire.unpack(packet)
+        if "refusal" in head:
+            raise Refusal(Code(head["refusal"]), "")
+        return read(site, head, body)
+    except wire.OtherFormat:
+        raise Refusal(Code.VERSION, "") from None
+    except (ValueError, KeyError, TypeError, messages.MessageError):
+        raise Refusal(Code.MALFORMED, "") from None
+
+
+def _check_alike(sites: Mapping[str, Introduction]) -> None:
+    for key, trouble in (
+        ("classes", "another class list. Give every site the same file of classes, in the same order"),
+        ("insecure_noise_seed", "another insecure_noise_seed. Remove it from every policy, or for a test set one"),
+    ):
+        usual = Counter(getattr(site, key) for site in sites.values()).most_common(1)[0][0]
+        if odd := [name for name, site in sites.items() if getattr(site, key) != usual]:
+            raise RunError(f"Unlike the other sites, {', '.join(odd)} has {trouble}. No site was charged.")

@@ -1,0 +1,123 @@
+"""The server's hushtune process: it takes the operator's commands, and conducts one run at a time."""
+
+import base64
+import queue
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hushtune import console
+from hushtune.deployment import wire
+from hushtune.deployment.codes import Code, refusal_packet
+from hushtune.deployment.conductor import Conductor
+from hushtune.deployment.switchboard import Stopped, Switchboard
+from hushtune.deployment.terms import Job
+from hushtune.errors import HushtuneError
+from hushtune.files import make_private_folder
+
+CHUNK = 3 * wire.MEGABYTE
+_IDLE_SECONDS = 30.0  # After that long with no run and no operator, the FLARE job ends and sites stop polling.
+
+
+class Coordinator:
+    """``answer`` may be called from any thread. One thread calls ``work``."""
+
+    def __init__(self, runs: Path, model_folder: Path | None = None, max_message_mb: float = 500) -> None:
+        self.switchboard = Switchboard()
+        self._runs, self._model_folder = make_private_folder(runs), model_folder
+        self._limit = max_message_mb * wire.MEGABYTE
+        self._lock = threading.Lock()
+        self._waiting: queue.SimpleQueue[Conductor] = queue.SimpleQueue()
+        self._latest: Conductor | None = None
+        self._outcome: dict[str, str] = {"state": "unknown"}
+        self._needed_at, self._job = time.monotonic(), None
+
+    @property
+    def _running(self) -> bool:
+        return self._outcome["state"] == "running"
+
+    def work(self, wait: float) -> None:
+        """Conduct the next run to its end, if one comes within ``wait`` seconds."""
+        try:
+            conductor = self._waiting.get(timeout=wait)
+        except queue.Empty:
+            return
+        console.note(f"Run {conductor.job.run} is under way.")
+        try:
+            with console.quiet():
+                conductor.conduct()
+            outcome = {"state": "done"}
+        except Stopped:
+            outcome = {"state": "aborted"}
+        except HushtuneError as error:
+            outcome = {"state": "failed", "error": str(error)}
+        except Exception:
+            console.warn(traceback.format_exc())
+            outcome = {"state": "failed", "error": "The server failed, and its log says why. Then add --resume."}
+        console.note(f"Run {conductor.job.run}: {'. '.join(outcome.values())}")
+        with self._lock:
+            self._outcome, self._needed_at = outcome, time.monotonic()
+
+    def answer(self, packet: bytes) -> bytes:
+        head, body = wire.unpack(packet)
+        if head["verb"] == "operate":
+            return wire.pack(self.operate(head["command"]))
+        if head["verb"] == "link":
+            if head["job"] != self._job:
+                self._job, self._needed_at = head["job"], time.monotonic()
+            if not self._running and time.monotonic() > self._needed_at + _IDLE_SECONDS:
+                return wire.pack({"wanted": False})
+        return self.switchboard.answer_pipe(head, refusal_packet(Code.OVERSIZED) if len(body) > self._limit else body)
+
+    def operate(self, command: Any) -> dict[str, Any]:
+        with self._lock:
+            self._needed_at = time.monotonic()
+            try:
+                return self._operate(command)
+            except HushtuneError as error:
+                return {"state": "failed", "error": str(error)}
+            except (KeyError, TypeError, ValueError, OSError, ValidationError):
+                return {"state": "failed", "error": "The server can't follow. Use the same hushtune on both machines."}
+
+    def _operate(self, command: dict[str, Any]) -> dict[str, Any]:
+        verb, latest = command["verb"], self._latest
+        if verb == "start":
+            return self._start(Job(**command["job"]))
+        if latest is None or command.get("run", latest.job.run) != latest.job.run:
+            return {"state": "unknown"}
+        if verb == "fetch":
+            with latest.progress.files[command["name"]].open("rb") as file:
+                file.seek(command["offset"])
+                return {"state": "done", "content": base64.b64encode(file.read(CHUNK)).decode()}
+        if verb == "abort" and self._running:
+            self.switchboard.stop()
+        return self._status(latest)
+
+    def _start(self, job: Job) -> dict[str, Any]:
+        if self._latest is not None and self._running:
+            if job.run == self._latest.job.run:
+                return self._status(self._latest)
+            busy = f"The server is busy with run {self._latest.job.run}. Wait for it, or stop it with --abort."
+            return {"state": "failed", "error": busy, "agreed": (self._runs / job.run).is_dir()}
+        self._latest = Conductor(job, self.switchboard, self._runs, self._model_folder)
+        self._outcome = {"state": "running"}
+        self.switchboard.begin(job.sites)
+        self._waiting.put(self._latest)
+        return self._status(self._latest)
+
+    def _status(self, conductor: Conductor) -> dict[str, Any]:
+        progress = conductor.progress
+        return self._outcome | {
+            "run": conductor.job.run,
+            "agreed": progress.agreed,
+            "round": progress.round,
+            "rounds": progress.rounds,
+            "awaited": self.switchboard.awaited(),
+            "notes": list(progress.notes),
+            "relink": self._running and self.switchboard.wants_link(),
+            "files": {name: path.stat().st_size for name, path in progress.files.items()},
+        }

@@ -1,0 +1,250 @@
+"""A site's side of a run. It alone holds data and ledger, and trusts nothing in a letter.
+
+The server sends ``hello``, to which the site says who it is, then ``plan``, to which it shows the plan that it
+would follow. Neither costs anything. The first ``round`` charges the ledger, and ``finish`` writes the release.
+"""
+
+import hashlib
+import traceback
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from hushtune import console
+from hushtune.data import load_data
+from hushtune.deployment import terms as jobs
+from hushtune.deployment import wire
+from hushtune.deployment.codes import Code, Refusal, refusal_packet
+from hushtune.deployment.terms import Introduction, Strict, Terms
+from hushtune.errors import BudgetError, HushtuneError, OptionError, RunError
+from hushtune.federated import registry
+from hushtune.federated.messages import MessageError
+from hushtune.federated.parties import DurableSite, Site, make_plans
+from hushtune.federated.protocol import Federation, Method
+from hushtune.files import make_private_folder, read_json
+from hushtune.options.deployment import LOCAL_OPTIONS, SitePolicy
+from hushtune.options.simulate import MethodOptions
+from hushtune.privacy.ledger import Cap, Entry, Ledger
+from hushtune.privacy.plan import Plan
+from hushtune.runs import release
+from hushtune.runs.card import rounded_up
+from hushtune.runs.folder import Proposal, RunFolder, open_run
+
+# Whether a round fails might depend on the data, so the server doesn't get to try without end.
+_MOST_FAILURES = 3
+
+
+class _Letter(Strict):
+    verb: Literal["hello", "plan", "round", "finish"]
+    terms: Terms
+    number: int = Field(0, strict=True, ge=0)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    terms: Terms
+    method: Method
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class _OpenRun:
+    terms: Terms
+    folder: RunFolder
+    durable: DurableSite
+
+
+class Desk:
+    """Use it from one thread. It reads the data once, so no job has a say in what is read."""
+
+    def __init__(self, policy: SitePolicy) -> None:
+        if unknown := [name for name in policy.methods if name not in registry.METHODS]:
+            raise OptionError(f"The policy lists no method in {unknown[0]!r}. Use: {', '.join(registry.METHODS)}.")
+        self.policy, self.ledger = policy, Ledger(policy.ledger)
+        self.limit = int(policy.max_message_mb * wire.MEGABYTE)
+        self.data = load_data(policy.data, policy, policy.test)
+        self.dataset = policy.dataset or str(self.data.name)
+        make_private_folder(policy.runs)
+        if policy.cap is None:
+            console.warn("The policy sets insecure_noise_seed, so this site's runs have no guarantee.")
+        elif self.ledger.caps().get(self.dataset) != (cap := Cap(policy.cap, policy.cap_delta)):
+            self.ledger.set_cap(self.dataset, cap)
+            console.note(f"Set the cap on '{self.dataset}' to epsilon {cap.epsilon:g} in {self.ledger.path}")
+        self._offer: _Offer | None = None
+        self._run: _OpenRun | None = None
+        self._open = ExitStack()
+        self._failures: Counter[str] = Counter()
+
+    def close(self) -> None:
+        self._run = self._offer = None
+        self._open.close()
+
+    def oversized(self) -> bytes:
+        console.warn(f"Refused a message of over {self.policy.max_message_mb:g} MB, the policy's max_message_mb.")
+        return refusal_packet(Code.OVERSIZED)
+
+    def answer(self, packet: bytes) -> bytes:
+        """Whatever goes wrong, only a code goes back."""
+        letter = None
+        try:
+            letter, body = _read(packet)
+            if self._failures[letter.terms.run] >= _MOST_FAILURES:
+                raise Refusal(Code.FAILED, "This run has failed too often. Fix the cause, and restart the site.")
+            return self._answer(letter, body)
+        except Refusal as refusal:
+            console.warn(f"Refused ({refusal.code}): {refusal}")
+            return refusal_packet(refusal.code)
+        except Exception as error:
+            console.warn(f"Failed: {error if isinstance(error, HushtuneError) else traceback.format_exc()}")
+            if letter is not None:
+                self._failures[letter.terms.run] += 1
+            self.close()
+            return refusal_packet(Code.FAILED)
+
+    def _answer(self, letter: _Letter, body: bytes) -> bytes:
+        terms = letter.terms
+        if letter.verb == "hello":
+            self._accept(terms)
+            return wire.pack(self._introduction().model_dump())
+        if letter.verb == "plan":
+            return wire.pack(self._show_plan(self._make_offer(terms)))
+        if self._run is None or self._run.terms != terms:
+            self._run = self._open_run(terms)
+        reply = self._say_once(self._run, letter.number, body)
+        return wire.pack({}, reply) if letter.verb == "round" else wire.pack({"statement": self._finish(self._run)})
+
+    def _accept(self, terms: Terms) -> MethodOptions:
+        policy, options = self.policy, jobs.check_options(terms.options)
+        if options.method not in policy.methods:
+            raise Refusal(Code.METHOD, f"The policy doesn't list the method {options.method!r}.")
+        if jobs.model_entry(options) not in policy.models:
+            raise Refusal(Code.MODEL, f"The policy doesn't list the model {jobs.model_entry(options)!r}.")
+        for name, limit in (("delta", "cap_delta"), ("rounds", "max_rounds"), ("image_size", "max_image_size")):
+            if (getattr(options, name) or 0) > getattr(policy, limit):
+                raise Refusal(
+                    Code.OPTIONS, f"The job's {name}, {getattr(options, name)}, is over the policy's {limit}."
+                )
+        return options
+
+    def _introduction(self) -> Introduction:
+        return Introduction(
+            units=self.data.train.unit_count,
+            classes=self.data.train.classes,
+            named_classes=self.data.named_classes,
+            unit_column=self.data.train.unit_column,
+            insecure_noise_seed=self.policy.insecure_noise_seed,
+        )
+
+    def _make_offer(self, terms: Terms) -> _Offer:
+        if self._offer is not None and self._offer.terms == terms:
+            return self._offer
+        policy, train, options = self.policy, self.data.train, self._accept(terms)
+        if terms.units.get(policy.name) != train.unit_count:
+            raise Refusal(Code.CHANGED, f"The job doesn't list '{policy.name}' with its {train.unit_count} units.")
+        self.close()
+        local = {name: getattr(policy, name) for name in LOCAL_OPTIONS}
+        options = jobs.localised(options, policy.model_folder, **local)
+        try:
+            method = registry.build_method(Federation(options, train.classes, terms.units, self.data.named_classes))
+            if (steps := sum(request.count for request in method.budget(policy.name))) > policy.max_steps:
+                raise OptionError(f"The job plans {steps:,} steps, which is over the policy's max_steps.")
+            plan = make_plans(method, [policy.name])[policy.name]
+        except (OptionError, BudgetError) as error:
+            raise Refusal(Code.OPTIONS, str(error)) from None
+        self._check_trust(plan)
+        self._offer = _Offer(terms, method, plan)
+        return self._offer
+
+    def _check_trust(self, plan: Plan) -> None:
+        if plan.trusts_server and not self.policy.trust_server:
+            raise Refusal(Code.TRUST, "The job would send sums without noise, and trust_server is false.")
+
+    def _show_plan(self, offer: _Offer) -> dict[str, Any]:
+        guarantee = self.policy.insecure_noise_seed is None
+        entry = Entry("", self.dataset, self.data.train.unit_column, "site", guarantee, ((offer.plan,),))
+        try:
+            self.ledger.charge(entry, dry_run=True)
+        except BudgetError as error:
+            raise Refusal(Code.CAP, str(error)) from None
+        method = offer.method
+        return {"plan": offer.plan.to_json(), "settings": method.settings, "fingerprint": method.fingerprint}
+
+    def _open_run(self, terms: Terms) -> _OpenRun:
+        policy, train, offer = self.policy, self.data.train, self._make_offer(terms)
+        method, seed = offer.method, policy.insecure_noise_seed
+        proposal = Proposal(
+            "site",
+            jobs.run_options(terms, policy.runs / terms.run, ledger=self.ledger.path, insecure_noise_seed=seed),
+            self.dataset,
+            train.unit_column,
+            {"data": train.fingerprint(), "model": method.fingerprint, "sites": jobs.digest([*terms.units.items()])},
+            {policy.name: offer.plan},
+            method.settings,
+            (*method.notes, jobs.SITE_NOTE),
+            release.parent_statements(method.federation.options.model, seed is None, train.unit_column),
+        )
+        with ExitStack() as stack:
+            try:
+                folder = stack.enter_context(open_run(proposal))
+            except BudgetError as error:
+                raise Refusal(Code.CAP, str(error)) from None
+            except RunError as error:
+                raise Refusal(Code.CHANGED if proposal.options.resume else Code.FAILED, str(error)) from None
+            plan = folder.plans[policy.name]
+            self._check_trust(plan)
+            if not jobs.about_equal(folder.settings, method.settings, 0.0):  # The defaults have changed since.
+                method = registry.build_method(method.federation, folder.settings)
+            console.note(f"Run {terms.run}: {method.federation.options.method} at epsilon {rounded_up(plan.epsilon)}")
+            durable = DurableSite(Site(method, policy.name, train, plan), folder.private / "site.safetensors")
+            sealed = self.ledger.sealed()
+            if any(_seal(folder, number) in sealed for number in range(durable.site.answered + 1, method.rounds)):
+                raise Refusal(Code.ANSWERED, f"{folder.path} is older than the ledger's record of it. Start a new run.")
+            self._open = stack.pop_all()
+        return _OpenRun(terms, folder, durable)
+
+    def _say_once(self, run: _OpenRun, number: int, request: bytes) -> bytes:
+        """The ledger notes each reply too, so a run folder that is put back from a backup can't say it anew."""
+        past = number <= run.durable.site.answered
+        try:
+            reply = run.durable.answer(number, request)
+        except MessageError as error:
+            raise Refusal(Code.ANSWERED if past else Code.MALFORMED, str(error)) from None
+        self.ledger.seal(_seal(run.folder, number), hashlib.sha256(reply).hexdigest())
+        return reply
+
+    def _finish(self, run: _OpenRun) -> Any:
+        folder, site = run.folder, run.durable.site
+        if not site.finished:
+            raise Refusal(Code.MALFORMED, "The server asked to finish before the last round.")
+        if not folder.finished:
+            figures = {"name": site.name, "units": site.curator.plan.units, "accuracy": None} | self._evaluate(site)
+            folder.write_metrics({"accuracy": figures["accuracy"], "sites": [figures]})
+            folder.publish(lambda into: site.method.export({site.name: site.half.result()}, None, into))
+            console.note(f"Run {run.terms.run} has finished: {folder.path}")
+        self.close()
+        return read_json(folder.weights / release.STATEMENT)
+
+    def _evaluate(self, site: Site) -> dict[str, Any]:
+        """The test images are in no plan, so even a failure on them must not show in the reply."""
+        try:
+            return {} if self.data.test is None else site.half.evaluate(self.data.test, [])
+        except HushtuneError as error:
+            console.warn(f"The run has no score: {error}")
+            return {}
+
+
+def _seal(folder: RunFolder, number: int) -> str:
+    return f"{folder.id}/round-{number}"
+
+
+def _read(packet: bytes) -> tuple[_Letter, bytes]:
+    try:
+        head, body = wire.unpack(packet)
+        return _Letter.model_validate(head), body
+    except wire.OtherFormat:
+        raise Refusal(Code.VERSION, "The server runs another version of hushtune.") from None
+    except (wire.BadPacket, ValidationError):
+        raise Refusal(Code.MALFORMED, "The server sent something that is no letter.") from None

@@ -1,0 +1,163 @@
+"""Start-up kits: one folder a party, with its key, its certificate and the server's address."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from hushtune.deployment.flare.workspace import OPERATOR, OPERATOR_ROLE, ORGANISATION
+from hushtune.errors import OptionError, RunError
+from hushtune.files import make_private_folder, read_json, write_atomically, write_json
+from hushtune.options.deployment import FederationFile
+
+FORMAT = 1
+POLICY = "policy.toml"
+_MANIFEST, _AUTHORITY, _PROJECT = "kit.json", "authority", "hushtune"
+_COMMANDS = {"server": "server", "site": "site", "operator": "submit"}
+
+
+@dataclass(frozen=True)
+class Kit:
+    """Only the operator's kit lists the ``sites``."""
+
+    path: Path
+    role: str
+    name: str
+    server: str
+    port: int
+    sites: tuple[str, ...] = ()
+
+    @property
+    def workspace(self) -> Path:
+        return self.path / "flare"
+
+    @property
+    def address(self) -> str:
+        return f"{self.server}:{self.port}"
+
+    @classmethod
+    def read(cls, path: Path, role: str) -> "Kit":
+        path = path.expanduser().resolve()
+        if not os.path.isfile(path / _MANIFEST):
+            raise OptionError(
+                f"{path} is not a kit that this user can read. Give the {role}'s folder from 'hushtune provision'."
+            )
+        found = read_json(path / _MANIFEST)
+        try:
+            if found["format"] != FORMAT:
+                raise OptionError(f"The kit {path} has a format that this version can't read. Upgrade hushtune.")
+            kit = cls(path, found["role"], found["name"], found["server"], found["port"], tuple(found["sites"]))
+            if kit.role != role:
+                raise OptionError(f"{path} is the {kit.role}'s kit. Use it with 'hushtune {_COMMANDS[kit.role]}'.")
+        except (KeyError, TypeError):
+            raise OptionError(f"The kit {path} is damaged. Copy it again.") from None
+        if not (kit.workspace / "startup" / "rootCA.pem").is_file():
+            raise OptionError(f"The kit {path} lacks its certificates. Copy the whole folder again.")
+        return kit
+
+    def write_manifest(self) -> None:
+        fields = {"role": self.role, "name": self.name, "server": self.server, "port": self.port, "sites": self.sites}
+        write_json(self.path / _MANIFEST, {"format": FORMAT, **fields})
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep a second process from starting on this kit."""
+        make_private_folder(self.path)  # A copy may have lost its mode, and it holds a key.
+        lock = filelock.FileLock(self.path / "lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise RunError(f"Another process is running on the kit {self.path}. Stop it first.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def provision(federation: FederationFile, out: Path) -> list[Kit]:
+    """Make the kits that ``out`` doesn't hold yet, under its authority if it has one, and return those."""
+    authority, address = out / _AUTHORITY, {"server": federation.server, "port": federation.port}
+    if (authority / _MANIFEST).is_file():
+        if any(read_json(authority / _MANIFEST)[key] != value for key, value in address.items()):
+            raise OptionError(f"The kits in {out} are for another server or port. Give --out a new folder.")
+    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise OptionError(f"{out} is not an empty folder, and holds no federation's kits. Choose another --out.")
+    make_private_folder(out)
+    write_json(make_private_folder(authority) / _MANIFEST, {"format": FORMAT, "role": _AUTHORITY, **address})
+    server, port = federation.server, federation.port
+    operator = Kit(out / "operator", "operator", OPERATOR, server, port, federation.sites)
+    kits = [Kit(out / "server", "server", server, server, port), operator]
+    kits += [Kit(out / name, "site", name, server, port) for name in federation.sites]
+    new = [kit for kit in kits if not kit.path.exists()]
+    try:
+        with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
+            built = _build(kits, Path(scratch), authority)
+            for kit in new:
+                _assemble(kit, built / kit.name / "startup", Path(scratch))
+    except OSError as error:
+        raise RunError(f"Can't write the kits in {out}: {error}. Fix the cause, and run this again.") from error
+    operator.write_manifest()
+    return new
+
+
+def _participant(kit: Kit) -> dict[str, Any]:
+    particular: dict[str, dict[str, Any]] = {
+        "server": {"type": "server", "fed_learn_port": kit.port},
+        "operator": {"type": "admin", "role": OPERATOR_ROLE},
+        "site": {"type": "client"},
+    }
+    return {"name": kit.name, "org": ORGANISATION} | particular[kit.role]
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        self.error = self.errors.append
+        self.debug = self.info = self.warning = lambda message: None
+
+
+def _build(kits: list[Kit], scratch: Path, authority: Path) -> Path:
+    from nvflare.lighter.constants import CtxKey
+    from nvflare.lighter.impl.cert import CertBuilder
+    from nvflare.lighter.impl.signature import SignatureBuilder
+    from nvflare.lighter.impl.static_file import StaticFileBuilder
+    from nvflare.lighter.impl.workspace import WorkspaceBuilder
+    from nvflare.lighter.provision import prepare_project
+    from nvflare.lighter.provisioner import Provisioner
+
+    state, kept = make_private_folder(scratch / _PROJECT / "state") / "cert.json", authority / "cert.json"
+    if kept.is_file():
+        shutil.copy(kept, state)
+    builders = [WorkspaceBuilder(), StaticFileBuilder(config_folder="config"), CertBuilder(), SignatureBuilder()]
+    log = _Log()
+    try:
+        project = prepare_project({"api_version": 3, "name": _PROJECT, "participants": [*map(_participant, kits)]})
+        context = Provisioner(str(scratch), builders).provision(project, logger=log)
+    except ValueError as error:
+        raise OptionError(f"FLARE can't provision this federation: {error}. Change that name.") from error
+    if context.get(CtxKey.BUILD_ERROR):
+        raise RunError(f"FLARE couldn't make the kits: {' '.join(log.errors)} Give --out a new folder.")
+    write_atomically(kept, state.read_bytes())
+    kept.chmod(0o600)
+    return Path(context.get(CtxKey.CURRENT_PROD_DIR))
+
+
+def _assemble(kit: Kit, startup: Path, scratch: Path) -> None:
+    """FLARE's scripts stay behind, since they would start it without our policy."""
+    folder = make_private_folder(scratch / "kit")
+    copy = folder / "flare" / "startup"
+    shutil.copytree(startup, copy, ignore=shutil.ignore_patterns("*.sh", "*.ipynb", "readme.txt"))
+    for path in copy.iterdir():
+        path.chmod(0o600)
+    if kit.role == "site":
+        template = (resources.files("hushtune.deployment") / POLICY).read_text()
+        write_atomically(folder / POLICY, template.replace("SITE_NAME", kit.name))
+    Kit(folder, kit.role, kit.name, kit.server, kit.port, kit.sites).write_manifest()
+    folder.rename(kit.path)

@@ -1,0 +1,116 @@
+"""What a job may ask for, and what both sides derive from it. Nothing from another party is used unchecked."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hushtune.deployment.codes import Code, Refusal
+from hushtune.errors import OptionError
+from hushtune.options.deployment import MOST_SITES, TRAVELLING_OPTIONS, SiteName, SiteNames, is_model_name
+from hushtune.options.simulate import MethodOptions, SimulateOptions
+
+SITE_NOTE = "Each site's epsilon covers a person's records at that site. For a person at several sites, they add up."
+_LONGEST_TEXT, _LARGEST_COUNT = 300, 10**9
+_LIMITS = {"local_epochs": 1000, "lora_rank": 1024, "rank": 1024, "prompt_length": 512, "clusters": MOST_SITES}
+
+RunId = Annotated[str, Field(pattern=r"\A[0-9]{8}-[0-9]{6}-[0-9a-f]{8}\z")]  # It names a folder.
+Units = Annotated[int, Field(strict=True, ge=1, le=_LARGEST_COUNT)]
+
+
+def new_run_id() -> str:
+    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + secrets.token_hex(4)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+
+class Job(Strict):
+    """What the operator asks of the server."""
+
+    run: RunId
+    options: dict[str, Any]
+    sites: SiteNames
+    min_sites: int = Field(ge=1)
+    round_timeout: float = Field(gt=0, le=1e7)
+
+
+class Terms(Strict):
+    """What the server asks of the sites. Every letter repeats it, so a restarted site needs nothing else.
+
+    ``units`` is empty until the sites have introduced themselves.
+    """
+
+    run: RunId
+    options: dict[str, Any]
+    units: Annotated[dict[SiteName, Units], Field(max_length=MOST_SITES)] = {}
+
+
+class Introduction(Strict):
+    """What a site says of itself. It all comes from its policy, but for N."""
+
+    units: Units
+    classes: tuple[Annotated[str, Field(max_length=1000)], ...] = Field(min_length=2, max_length=100_000)
+    named_classes: bool
+    unit_column: Annotated[str, Field(max_length=200)] | None
+    insecure_noise_seed: Annotated[int, Field(ge=0)] | None
+
+
+def check_options(given: Mapping[str, Any]) -> MethodOptions:
+    """A job's options, if they name no path, no noise seed and no absurd size."""
+    if foreign := sorted(given.keys() - TRAVELLING_OPTIONS):
+        raise Refusal(Code.OPTIONS, f"A job can't set {foreign[0][:40]!r}.")
+    if any(isinstance(v, list | dict) or len(str(v)) > _LONGEST_TEXT for v in given.values()):
+        raise Refusal(Code.OPTIONS, "A job's option is too long.")
+    try:
+        options = MethodOptions.build(**given)
+    except OptionError as error:
+        raise Refusal(Code.OPTIONS, str(error)) from None
+    if options.epsilon == float("inf"):
+        raise Refusal(Code.OPTIONS, "A job can't ask for epsilon inf.")
+    if options.model is None or not is_model_name(options.model):
+        raise Refusal(Code.MODEL, "A job must name its model, and can't give a path.")
+    if options.method == "oracle":
+        raise Refusal(Code.METHOD, "Only a simulation knows the true groups that oracle needs.")
+    for name, value in options:
+        if isinstance(value, int) and name != "seed" and value > (limit := _LIMITS.get(name, _LARGEST_COUNT)):
+            raise Refusal(Code.OPTIONS, f"The job's {name} is over {limit:,}.")
+    return options
+
+
+def model_entry(options: MethodOptions) -> str:
+    """The model as a policy lists it."""
+    return f"{options.model}" + ("" if options.revision is None else f"@{options.revision}")
+
+
+def localised(options: MethodOptions, model_folder: Path | None, **local: Any) -> MethodOptions:
+    """The options as one party runs them: with its own settings, and its own copy of the model."""
+    if model_folder is not None and (copy := model_folder.resolve() / str(options.model)).is_dir():
+        local |= {"model": str(copy), "revision": None}
+    return options.model_copy(update=local)
+
+
+def run_options(terms: Terms, out: Path, **local: Any) -> SimulateOptions:
+    """The options of a party's run folder, which is resumed if it is there."""
+    return SimulateOptions.build(**terms.options, **local, out=out, resume=(out / "private").is_dir())
+
+
+def about_equal(ours: Any, theirs: Any, tolerance: float) -> bool:
+    """Equal JSON, but for numbers, which another machine may round otherwise."""
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        return ours.keys() == theirs.keys() and all(about_equal(ours[k], theirs[k], tolerance) for k in ours)
+    if isinstance(ours, list | tuple) and isinstance(theirs, Sequence):
+        return len(ours) == len(theirs) and all(about_equal(a, b, tolerance) for a, b in zip(ours, theirs, strict=True))
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return abs(ours - theirs) <= tolerance * abs(ours)
+    return bool(ours == theirs)
