@@ -78,7 +78,8 @@ def main():
     given = parser.parse_args()
     if given.as_site:
         with services.until_stopped(), console.quiet():
-            return services.run_site(kits.Kit.read(given.as_site, "site"), Echo, None)
+            services.run_site(kits.Kit.read(given.as_site, "site"), Echo, None)
+        return
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
