@@ -162,16 +162,25 @@ def _plan(grid: Grid, data: "Data") -> Iterator[Proposal]:
     """Each job is dropped as soon as it has given its proposal, so one model at a time is in memory."""
     tables = [given(options) for options in grid.runs]
     axes = varying(tables)
+    checked: list[dict[str, Any]] = []
     with console.progress("Planning", len(tables)) as advance:
         for options, table in zip(grid.runs, tables, strict=True):
             try:
                 with console.quiet():
-                    proposal = _prepare(grid.command, data, options).proposal
+                    proposal = _proposal(_prepare(grid.command, data, options), checked)
             except HushtuneError as error:
                 which = describe({name: table[name] for name in axes if name in table}) or "its one run"
                 raise type(error)(f"The sweep can't plan {which}, so nothing was charged. {error}") from error
             yield proposal
             advance()
+
+
+def _proposal(job: _Job, checked: list[dict[str, Any]]) -> Proposal:
+    """A job's ``check`` is its slow preflight, which the seed doesn't affect. ``checked`` lists what has passed."""
+    if (options := given(job.proposal.options) | {"seed": 0}) not in checked and hasattr(job, "check"):
+        job.check()
+        checked.append(options)
+    return job.proposal
 
 
 def _announce(folder: SweepFolder, proposals: Sequence[Proposal]) -> None:

@@ -91,6 +91,7 @@ def _axes(kind: type[TrainingOptions], table: Any, folder: Path, place: str) -> 
         values = list(given) if isinstance(given, list | tuple | range) else [given]
         if not values:
             raise OptionError(f"In {place}, '{key}' is an empty list. Give it a value, or leave it out.")
+        values = [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
         entries = [kind.from_table({key: value}, folder).popitem() for value in values]
         name = _free(entries[0][0], place)
         if name in axes:

@@ -115,7 +115,8 @@ def arrange(outcomes: Sequence[Outcome], baseline: str | None = None) -> list[Pa
     """``baseline`` names a row. By default, each panel takes its first."""
     tasks: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
-        tasks[repr((outcome.command, outcome.fingerprint, _task(outcome)))].append(outcome)
+        images = (outcome.fingerprint, outcome.metrics.get("test_fingerprint"))
+        tasks[repr((outcome.command, images, _task(outcome)))].append(outcome)
     panels: list[Panel] = []
     for members in tasks.values():
         first, scores = members[0], _scores(members)
