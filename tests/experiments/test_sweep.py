@@ -12,6 +12,7 @@ from hushtune.api import experiments
 from hushtune.errors import BudgetError, ModelError, OptionError, RunError
 from hushtune.privacy import calibration
 from hushtune.privacy.ledger import Cap, Ledger
+from hushtune.runs.card import rounded_up
 from hushtune.runs.folder import RunFolder
 from hushtune.runs.sweep import SweepFolder
 
@@ -101,10 +102,10 @@ def test_a_sweep_is_one_charge_and_each_release_states_it(command, options, data
     assert len(statements) == 2
     assert private.epsilon == pytest.approx(composed_by_library(statements), rel=2e-3)
     assert [statement["composed"]["epsilon"] for statement in statements] == [pytest.approx(private.epsilon)] * 2
-    assert result.err.index(f"epsilon {private.epsilon:.4g}") < result.err.index("Run 1 of 3")
+    assert result.err.index(f"epsilon {rounded_up(private.epsilon)}") < result.err.index("Run 1 of 3")
     assert cli("verify", releases[0]).status == 0
     report = (out / "private" / "report" / "report.md").read_text("utf-8")
-    assert f"composed epsilon {private.epsilon:.4g}" in report and "ε = ∞" in result.out
+    assert f"composed epsilon {rounded_up(private.epsilon)}" in report and "ε = ∞" in result.out
     assert ("F_acc" in report and "F_loss" in report) == (command == "simulate")
     assert "--resume" in cli("sweep", file, "--out", out).err
     assert len(Ledger().entries()) == 2

@@ -14,6 +14,7 @@ from hushtune.privacy.ledger import Ledger
 from hushtune.privacy.statement import total
 from hushtune.reporting.comparison import Panel, arrange
 from hushtune.reporting.comparison_files import PAGE, check_report_out, markdown_tables, summary_rows, write_report
+from hushtune.runs.card import rounded_up
 from hushtune.runs.folder import Prepaid, Proposal, open_run
 from hushtune.runs.outcomes import read_outcomes
 from hushtune.runs.release import Run
@@ -186,14 +187,14 @@ def _proposal(job: _Job, checked: list[dict[str, Any]]) -> Proposal:
 def _announce(folder: SweepFolder, proposals: Sequence[Proposal]) -> None:
     if (entry := folder.private_entry) is not None:
         console.note(
-            f"Runs with a guarantee: {len(entry.runs)}. Together they spend epsilon {entry.epsilon:.4g} at delta "
-            f"{entry.delta:.3g}, and each of their releases states that."
+            f"Runs with a guarantee: {len(entry.runs)}. Together they spend epsilon {rounded_up(entry.epsilon)} at "
+            f"delta {entry.delta:.3g}, and each of their releases states that."
         )
         if any(plan.trusts_server for run in entry.runs for plan in run):
             console.note("That figure trusts the server, because some of the runs do.")
         parents = {repr(parent): total(parent)[0] for proposal in proposals for parent in proposal.parents}
         if parents:
-            console.note(f"The releases that they start from add epsilon {sum(parents.values()):.4g} to that.")
+            console.note(f"The releases that they start from add epsilon {rounded_up(sum(parents.values()))} to that.")
     if others := sum(not cell.prepaid.entry.guarantee for cell in folder.cells):
         console.note(f"Runs without a guarantee: {others}. They are recorded apart, and write no release.")
 

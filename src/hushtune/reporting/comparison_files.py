@@ -16,6 +16,8 @@ from hushtune.files import make_private_folder, replacing, write_atomically, wri
 from hushtune.options.sweep import describe, show
 from hushtune.reporting.comparison import CONFIDENCE, METRICS, Difference, Panel, Summary
 from hushtune.reporting.page import literal, new_figure, write_page
+from hushtune.runs.card import rounded_up
+from hushtune.runs.outcomes import Outcome
 
 FORMAT = 1
 PAGE, MARKDOWN, RECORD = "report.html", "report.md", "comparison.json"
@@ -76,16 +78,16 @@ def markdown_tables(panels: Sequence[Panel], gaps: Sequence[str], most_metrics: 
 
 def _privacy_notes(panels: Sequence[Panel]) -> Iterator[str]:
     outcomes = [score.outcome for panel in panels for score in panel.scores]
-    plans: dict[str, list[Any]] = {}
+    plans: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         if outcome.stated is not None:
             plans.setdefault(outcome.id.partition("/")[0], []).append(outcome)
     for members in plans.values():
         if "/" in members[0].id:
-            epsilon, delta = max(member.stated for member in members)
+            epsilon, delta = max(member.stated for member in members if member.stated)
             yield (
                 f"A release picked from the sweep {members[0].path.resolve().parents[1].name} states the composed "
-                f"epsilon {epsilon:.4g} at delta {delta:.3g}."
+                f"epsilon {rounded_up(epsilon)} at delta {delta:.3g}."
             )
     for dataset, count in Counter(members[0].dataset for members in plans.values()).items():
         if count > 1:

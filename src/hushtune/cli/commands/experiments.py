@@ -32,12 +32,13 @@ def sweep(
     """Train a grid of methods, epsilons, options and seeds, as one plan in the ledger."""
     from hushtune.api import experiments
     from hushtune.options.sweep import read_assignments
+    from hushtune.runs.card import rounded_up
 
     flags = {"test": test, "classes": classes, "unit": unit, "dataset": dataset, "ledger": ledger, "device": device}
     overrides = read_assignments(assignments or ()) | {key: value for key, value in flags.items() if value is not None}
     result = experiments.sweep(file, data, out=out, resume=resume, dry_run=dry_run, **overrides)
     if dry_run:
-        print("\n".join(f"epsilon {epsilon:<8.4g} {name}" for name, epsilon in result.planned.items()))
+        print("\n".join(f"epsilon {rounded_up(epsilon):<8} {name}" for name, epsilon in result.planned.items()))
     elif result.report is not None:
         print(result.report.markdown(brief=True), end="")
 
