@@ -25,9 +25,7 @@ CONFIGS = {
         depth_multiplier=0.1, expand_ratio=1, finegrained_output=False, initializer_range=0.4
     ),
     "convnext": lambda: hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]),
-    "swin": lambda: hf.SwinConfig(
-        image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4
-    ),
+    "swin": lambda: hf.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4),
 }
 
 
@@ -54,11 +52,7 @@ def test_siglip_attention_pooling_equals_the_loop(check_against_loop):
 @pytest.mark.parametrize(("family", "kind"), [("dinov2", torch.nn.Linear), ("resnet", torch.nn.Conv2d)])
 def test_lora_equals_the_loop(family, kind, check_against_loop):
     model = classifier(family)
-    layers = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, kind) and "classifier" not in name
-    ]
+    layers = [name for name, module in model.named_modules() if isinstance(module, kind) and "classifier" not in name]
     config = peft.LoraConfig(r=2, target_modules=layers, modules_to_save=["classifier"], lora_dropout=0.1)
     check_against_loop(peft.get_peft_model(model, config), torch.randn(8, 3, 16, 16))
 

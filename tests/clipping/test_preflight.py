@@ -1,6 +1,7 @@
 """What can't be guaranteed is refused, before any real example is used."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -23,9 +24,7 @@ def around_linear(forward, **parts):
 MIXERS = {
     "centred": lambda m, x: m.f(x - x.mean(0)),
     "detached statistic": lambda m, x: m.f(x / x.max().item()),
-    "functional batch norm": lambda m, x: m.f(
-        F.batch_norm(x, None, None, training=True) if len(x) > 1 else x
-    ),
+    "functional batch norm": lambda m, x: m.f(F.batch_norm(x, None, None, training=True) if len(x) > 1 else x),
     "rolled": lambda m, x: m.f(x + x.roll(1, 0)),
     "mixup": lambda m, x: m.f(x + x[torch.randperm(len(x))].roll(1, 0)),
     "behind dropout": lambda m, x: m.f(F.dropout(x - x.mean(0), 0.5)),
@@ -135,9 +134,7 @@ RANDOM = {
 
 @pytest.mark.parametrize("case", RANDOM)
 def test_dropout_stays_on_and_fast(case):
-    model = around_linear(
-        RANDOM[case], drop=nn.Dropout(), g=nn.TransformerEncoderLayer(4, 2, 8, 0.5, batch_first=True)
-    )
+    model = around_linear(RANDOM[case], drop=nn.Dropout(), g=nn.TransformerEncoderLayer(4, 2, 8, 0.5, batch_first=True))
     clipper, examples = Clipper(model, cross_entropy, 0.01), batch()
     first, second = clipper(*examples), clipper(*examples)
     assert clipper.slow_reason is None
@@ -148,6 +145,13 @@ def test_dropout_stays_on_and_fast(case):
 def test_other_randomness_is_not_taken_for_influence():
     model = around_linear(lambda m, x: m.f(x + torch.randint(100, x.shape)))
     assert 0 < norm(Clipper(model, cross_entropy, 0.01)(*batch())) <= 0.06
+
+
+def test_rare_turn_is_never_taken_on_a_batch():
+    model = around_linear(lambda m, x: m.f(x - x.mean(0) if random.random() < 1e-3 else x))
+    clipper = Clipper(model, cross_entropy)
+    clipper(*batch())
+    assert "draws from random" in clipper.slow_reason
 
 
 def test_float32_constants_and_casts():

@@ -145,6 +145,7 @@ SLOW = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using padding")
 @pytest.mark.parametrize("case", WEIGHTED)
 def test_weights(case, either_form, check_against_loop):
     make, shape = WEIGHTED[case]
@@ -180,9 +181,7 @@ def test_embedding_tied_to_the_output(check_against_loop):
 
 def test_weight_in_the_loss(check_against_loop):
     model = nn.Linear(5, 4)
-    check_against_loop(
-        model, torch.randn(8, 5), loss_fn=lambda *pair: flat(*pair) + model.weight.square().sum()
-    )
+    check_against_loop(model, torch.randn(8, 5), loss_fn=lambda *pair: flat(*pair) + model.weight.square().sum())
 
 
 def test_activation_checkpointing():

@@ -39,9 +39,7 @@ def unit_gradients(model, loss_fn, inputs, targets, units=None):
     means = {unit: {name: torch.zeros_like(value) for name, value in trained.items()} for unit in units}
     for index, unit in enumerate(units):
         one = _example(inputs, index)
-        output = (
-            model(**one) if isinstance(one, dict) else model(*one) if isinstance(one, tuple) else model(one)
-        )
+        output = model(**one) if isinstance(one, dict) else model(*one) if isinstance(one, tuple) else model(one)
         loss = loss_fn(output, _example(targets, index)).sum()
         gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
         for name, gradient in zip(trained, gradients, strict=True):

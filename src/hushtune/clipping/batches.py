@@ -93,8 +93,8 @@ def number_units(units: Iterable[Hashable], examples: int) -> Tensor:
         raise DataError(f"units must hold one id, such as a number or a string, for each example: {error}.") from None
     if len(numbered) != examples:
         raise DataError(f"There are {examples} examples but {len(numbered)} unit ids. Give one id for each example.")
-    if any(unit != unit for unit in numbers):
-        raise DataError("A unit id is NaN, so its examples can't be grouped. Give every example a real id.")
+    if any(unit is None or unit != unit for unit in numbers):
+        raise DataError("A unit id is None or NaN, so its examples can't be grouped. Give every example a real id.")
     return torch.tensor(numbered, dtype=torch.int64)
 
 
@@ -107,7 +107,7 @@ def _plain(value: Any) -> Any:
 def units_by_size(units: Tensor | int) -> list[Tensor]:
     """Positions of examples: for each size of unit that occurs, a matrix with one unit a row."""
     if not isinstance(units, Tensor):
-        return [torch.arange(units)[:, None]] if units else []
+        return [torch.arange(units).view(-1, 1)] if units else []
     ids, order = units.cpu().sort(stable=True)
     sizes = ids.unique_consecutive(return_counts=True)[1]
     starts = sizes.cumsum(0) - sizes

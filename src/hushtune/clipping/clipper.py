@@ -19,6 +19,7 @@ from hushtune.clipping.batches import (
     units_by_size,
 )
 from hushtune.clipping.gradients import squared_norms
+from hushtune.clipping.memory import examples_that_fit, keep_freed_memory
 from hushtune.clipping.objective import LossFunction, Objective
 from hushtune.clipping.preflight import Clearance, preflight
 from hushtune.clipping.sandbox import buffers_unchanged
@@ -29,8 +30,6 @@ from hushtune.privacy.mechanism import ClippedSum
 
 Load = Callable[[Tensor], Batch]
 
-_CPU_BYTES = 1 << 30
-_MOST_EXAMPLES = 4096
 # A unit whose squared norm is less certain than this, as a share, has its gradient formed and measured directly.
 _MOST_DOUBT = 1e-3
 
@@ -51,6 +50,7 @@ class Clipper:
         if not isinstance(max_grad_norm, Real) or not max_grad_norm > 0:
             raise OptionError(f"max_grad_norm is {max_grad_norm!r}. Give a number above 0, such as 1.0.")
         self._objective = Objective(model, loss_fn)
+        keep_freed_memory()
         self._bound = float(max_grad_norm)
         self._clearances: dict[Hashable, Clearance] = {}
         self._latest: Clearance | None = None
@@ -71,20 +71,20 @@ class Clipper:
         return self._latest.reason or None if self._latest else None
 
     def __call__(self, inputs: Any, targets: Any, units: Iterable[Hashable] | None = None) -> dict[str, Tensor]:
-        """``inputs`` is a tensor, a tuple of arguments or a mapping of keywords. ``units`` has an id for each example."""
+        """``inputs`` is a tensor, a tuple of arguments or a mapping of keywords; ``units``, one id an example."""
         batch = (inputs, targets)
         count = count_examples(batch)
         numbers = count if units is None else number_units(units, count)
         self.preflight(inputs, targets)
         return self._objective.split(self.clipped_sum(lambda positions: take(batch, positions), numbers).vector)
 
-    def preflight(self, inputs: Any, targets: Any) -> None:
+    def preflight(self, inputs: Any, targets: Any) -> Clearance:
         """Check the model on made-up examples of the same shapes and dtypes, unless that has been done."""
-        with self._objective.differentiable():
-            self._clear((inputs, targets))
+        return self._clear((inputs, targets))
 
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
-        """``units`` has each example's unit, or is a number of one-example units. ``load`` fetches examples by position."""
+        """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units."""
+        self._objective.check_parameters()
         with self._objective.differentiable(), buffers_unchanged(self._objective):
             vector, totals = self._objective.zeros()
             for members in units_by_size(units):
@@ -98,17 +98,12 @@ class Clipper:
 
     def _clear(self, batch: Batch) -> Clearance:
         objective = self._objective
-        modes = tuple(module.training for module in objective.modules.values())
-        key = (
-            form_of(batch),
-            modes,
-            objective.device,
-            objective.dtype,
-            torch.is_autocast_enabled(objective.device.type),
-        )
+        key = (form_of(batch), objective.setting())
         if key not in self._clearances:
-            like = map_tensors(lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch)
-            self._clearances[key] = preflight(objective, like, compare=math.isfinite(self._bound))
+            objective.check_parameters()
+            with objective.differentiable():
+                like = map_tensors(lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch)
+                self._clearances[key] = preflight(objective, like, compare=math.isfinite(self._bound))
             if reason := self._clearances[key].reason:
                 console.warn(f"This model is clipped one example at a time, which is exact but slow: {reason}.")
         self._latest = self._clearances[key]
@@ -118,9 +113,7 @@ class Clipper:
         assert self._latest is not None
         if self._latest.route is None:
             return 1
-        device = self._objective.device
-        memory = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_BYTES
-        return self.micro_batch_size or max(1, min(_MOST_EXAMPLES, memory // self._latest.example_bytes))
+        return self.micro_batch_size or examples_that_fit(self._objective, self._latest.example_bytes)
 
     def _fetch(self, load: Load, positions: Tensor) -> Batch:
         device = self._objective.device
@@ -140,11 +133,14 @@ class Clipper:
             tape = Tape(self._objective, route, batch, len(members))
         except NoFastPath:
             return members
-        settled = tape.squares.isfinite() & (tape.doubt <= _MOST_DOUBT * tape.squares.clamp(min=self._bound**2))
-        factors = (self._bound * tape.squares.rsqrt()).clamp_(max=1)
-        unsettled = ~settled.cpu()  # The one wait for the device in a micro-batch.
-        tape.add_to(totals, factors, ~settled if unsettled.any() else None)
-        return members[unsettled]
+        # Both comparisons are false for NaN.
+        settled = (tape.squares < math.inf) & (tape.doubt <= tape.squares.clamp(min=self._bound**2).mul_(_MOST_DOUBT))
+        factors = tape.squares.rsqrt().mul_(self._bound).clamp_(max=1)
+        if settled.all():  # The one wait for the device in a micro-batch.
+            tape.add_to(totals, factors)
+            return members[:0]
+        tape.add_to(totals, factors, leave_out=~settled)
+        return members[~settled.cpu()]
 
     def _add_unclipped(self, totals: dict[str, Tensor], batch: Batch, members: Tensor) -> Tensor:
         weights = torch.full((members.numel(),), 1 / members.shape[1], dtype=torch.float64)

@@ -56,33 +56,33 @@ def gram_is_cheaper(gram_cost: int, weights: int) -> bool:
 
 
 class Formed(Gradients):
-    """The gradients themselves, in any memory layout that keeps each unit's together."""
+    """The gradients themselves. A convolution may return them with input channels last, and they stay that way."""
 
     def __init__(self, values: Tensor) -> None:
-        self.values = values
+        self.channels_last = values.ndim > 3 and not values.is_contiguous()
+        stored = values.movedim(2, -1) if self.channels_last else values
+        self.shape, self.rows = stored.shape, stored.flatten(1) if stored.ndim > 1 else stored[:, None]
 
     def formed(self) -> Tensor:
-        return self.values
+        stored = self.rows.view(self.shape)
+        return stored.movedim(-1, 2) if self.channels_last else stored
 
     def squares(self) -> Tensor:
-        return squared_norms(self._in_memory_order(self.values).reshape(len(self.values), -1))
+        return squared_norms(self.rows)
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        rows = self._in_memory_order(self.values).reshape(len(factors), -1)
-        total = self._in_memory_order(total.view(1, *self.values.shape[1:]))
-        total.add_((factors @ rows).view(total.shape))
-
-    def _in_memory_order(self, tensor: Tensor) -> Tensor:
-        channels_last = self.values.ndim > 3 and not self.values.is_contiguous()
-        return tensor.movedim(2, -1) if channels_last else tensor
+        summed = factors @ self.rows
+        if self.channels_last:
+            summed = summed.view(self.shape[1:]).movedim(-1, 1).reshape(-1)
+        total.view(-1).add_(summed)
 
     def drop(self, units: Tensor) -> None:
-        self.values = without(units, self.values)
+        self.rows = without(units, self.rows)
 
 
 def squared_norms(rows: Tensor, block: int = 4096) -> Tensor:
     """Summed in blocks: one running float32 sum over millions of squares comes out too low."""
-    if rows.shape[1] <= block:
+    if rows.shape[1] <= 4 * block:
         return torch.linalg.vector_norm(rows, dim=1).square_()
     whole = rows.shape[1] // block * block
     blocks = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, block)), dim=2)

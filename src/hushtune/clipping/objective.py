@@ -1,7 +1,7 @@
 """A model and its loss, as a function from examples to losses that leaves no trace in the model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,11 @@ from hushtune.errors import ModelError
 LossFunction = Callable[[Any, Any], Tensor]
 
 
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """A caller's autocast applies to the forward pass only."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 class Objective:
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
@@ -23,6 +28,8 @@ class Objective:
         self.needs_pairs = False
         """Whether the model fails on a batch of one, as those that call ``squeeze()`` do."""
         self._batch_norms = [module for module in self.modules.values() if isinstance(module, _BatchNorm)]
+        self._others = [module for module in self.modules.values() if not isinstance(module, _BatchNorm)]
+        self.weight_bytes = sum(value.nbytes for value in model.parameters() if not nn.parameter.is_lazy(value))
         self._refuse_the_unclippable()
 
     @property
@@ -35,6 +42,20 @@ class Objective:
         wide = any(value.dtype == torch.float64 for value in self.parameters.values())
         return torch.float64 if wide else torch.float32
 
+    def setting(self) -> Hashable:
+        """What may change the course of a forward pass, beside its input."""
+        modes = tuple(module.training for module in self._others)
+        return modes, self.device, self.dtype, torch.is_autocast_enabled(self.device.type)
+
+    def check_parameters(self) -> None:
+        present = {id(value) for module in self.modules.values() for value in module._parameters.values()}
+        for name, value in self.parameters.items():
+            if id(value) not in present or not value.requires_grad:
+                raise ModelError(
+                    f"Parameter {name} has been frozen or replaced since clipping was set up. "
+                    "Make a new Clipper or PrivateTrainer after changing what trains."
+                )
+
     def zeros(self) -> tuple[Tensor, dict[str, Tensor]]:
         """A flat vector with an entry for each trainable weight, and its part for each parameter."""
         size = sum(value.numel() for value in self.parameters.values())
@@ -45,7 +66,7 @@ class Objective:
         return vector, self.split(vector)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
-        parts = vector.split([value.numel() for value in self.parameters.values()])
+        parts = vector.split_with_sizes([value.numel() for value in self.parameters.values()])
         return {
             name: part.view(value.shape) for (name, value), part in zip(self.parameters.items(), parts, strict=True)
         }
@@ -72,7 +93,7 @@ class Objective:
         """The ordinary gradient of ``losses @ weights``, for the parameters that have one."""
         if not losses.requires_grad:
             return {}
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             found = torch.autograd.grad(losses, list(self.parameters.values()), weights.to(losses), allow_unused=True)
         pairs = zip(self.parameters, found, strict=True)
         return {name: value.to_dense() for name, value in pairs if value is not None}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthetic, take, tensors_in
-from hushtune.clipping.objective import Objective
-from hushtune.clipping.sandbox import Exactly, reseed, restored, widen
+from hushtune.clipping.objective import Objective, full_precision
+from hushtune.clipping.sandbox import Exactly, generators_used, reseed, restored, widen
 from hushtune.clipping.survey import NoFastPath, Sighting, Stop, find_route, watch
 from hushtune.clipping.tape import Route, Tape
 from hushtune.errors import HushtuneError, ModelError
@@ -22,21 +22,26 @@ class Clearance:
     """None if examples must run one at a time, for the ``reason`` given."""
     example_bytes: int
     """Roughly the memory that one more example takes in a pass."""
+    draws: bool
+    """Whether the model may draw random numbers."""
     reason: str = ""
 
 
 def preflight(objective: Objective, like: Batch, compare: bool = True) -> Clearance:
     """Raise `ModelError` if the model changes its own state, or if examples influence each other."""
     with restored(objective):
+        reseed(objective.device)
         try:
             largest, sightings = 1, _survey(objective, like, 1)
         except ModelError:
             largest, sightings = 0, _survey(objective, like, 0)  # With one class, 1 is no label.
+        generators = generators_used(objective.device)
+    draws = bool(generators) or any(sighting.draws for sighting in sightings)
     example_bytes = max(1, sightings[1].saved_bytes - sightings[0].saved_bytes)
     if not compare:
-        return Clearance(Route([], channels_last=False), example_bytes)
+        return Clearance(Route([], channels_last=False), example_bytes, draws)
     count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
-    with restored(objective, wide=True), torch.autocast(objective.device.type, enabled=False):
+    with restored(objective, wide=True), full_precision(objective.device):
         batch, other = (
             map_tensors(lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed))
             for seed in (0, 1)
@@ -44,13 +49,15 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
         try:
             loop = _Loop(objective, batch)
             try:
+                if unseen := generators - {"torch"}:
+                    raise NoFastPath(f"it draws from {min(unseen)}, and so may take turns that no trial has seen")
                 route, formed_numbers = _verified(objective, find_route(*sightings), batch, loop)
             except NoFastPath:
                 _check_independence(objective, batch, other, loop.losses)
                 raise
         except NoFastPath as refusal:
-            return Clearance(None, example_bytes, str(refusal))
-    return Clearance(route, example_bytes + formed_numbers * objective.dtype.itemsize)
+            return Clearance(None, example_bytes, True, str(refusal))
+    return Clearance(route, example_bytes + formed_numbers * objective.dtype.itemsize, draws)
 
 
 def _survey(objective: Objective, like: Batch, largest_integer: int) -> list[Sighting]:

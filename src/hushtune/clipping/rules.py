@@ -158,34 +158,9 @@ def replay(site: Site, *args: Any, **kwargs: Any) -> Tensor:
 
 
 _BROADCASTS = frozenset(
-    [
-        "add",
-        "sub",
-        "rsub",
-        "subtract",
-        "mul",
-        "multiply",
-        "div",
-        "divide",
-        "truediv",
-        "rdiv",
-        "addcmul",
-        "addcdiv",
-        "lerp",
-        "where",
-        "pow",
-        "maximum",
-        "minimum",
-        "radd",
-        "rmul",
-        "iadd",
-        "isub",
-        "imul",
-        "itruediv",
-        "expand",
-        "expand_as",
-        "broadcast_to",
-    ]
+    {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply", "pow"}
+    | {"div", "rdiv", "truediv", "itruediv", "divide", "addcmul", "addcdiv", "lerp", "where", "maximum", "minimum"}
+    | {"expand", "expand_as", "broadcast_to"}
 )
 _ON_LAST_DIMENSIONS: dict[Any, Rule] = {
     functional.linear: linear,

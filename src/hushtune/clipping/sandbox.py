@@ -66,6 +66,20 @@ def reseed(device: torch.device, seed: int = 0) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def generators_used(device: torch.device) -> set[str]:
+    """Which global generators have been drawn from since `reseed`."""
+
+    def draw() -> dict[str, float]:
+        from_torch = float(torch.rand(())) + float(torch.rand((), device=device))
+        return {"random": random.random(), "numpy": np.random.random(), "torch": from_torch}
+
+    now = draw()
+    reseed(device)
+    return {name for name, fresh in draw().items() if fresh != now[name]}
 
 
 def _state(objective: Objective) -> dict[str, Tensor]:
@@ -99,7 +113,7 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
         return data.to("cpu" if device.type == "mps" else device)  # Apple's GPUs have no float64.
 
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             for value, data in originals.values():
                 copy = stand_in(value, data)
                 value.data = copy.to(torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True)
@@ -120,7 +134,9 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
         np.random.set_state(seeds[1])
 
 
-def _same(value: Tensor, before: Tensor) -> bool:
+def _same(value: Tensor | None, before: Tensor) -> bool:
+    if value is None:
+        return False
     value, before = value.detach().to_dense(), before.to_dense().to(value.dtype)
     return value.shape == before.shape and (
         torch.equal(value, before) or bool(torch.isclose(value, before, 0, 0, equal_nan=True).all())
@@ -139,7 +155,7 @@ def buffers_unchanged(objective: Objective) -> Iterator[None]:
     copies = [buffer.clone() for *_, buffer in places]
     yield
     now = [table[name] for _, table, name, _ in places]
-    if not places or torch.equal(_bytes(now, objective.device), _bytes(copies, objective.device)):
+    if not places or torch.equal(_bytes(now, objective.device), _bytes(copies, objective.device)):  # One comparison.
         return
     changed = [path for (path, *_), new, old in zip(places, now, copies, strict=True) if not _same(new, old)]
     for (_, table, name, buffer), copy in zip(places, copies, strict=True):
@@ -149,7 +165,8 @@ def buffers_unchanged(objective: Objective) -> Iterator[None]:
 
 
 def _bytes(tensors: list[Any], device: torch.device) -> Tensor:
-    return torch.cat([tensor.to_dense().contiguous().view(-1).view(torch.uint8).to(device) for tensor in tensors])
+    parts = [tensor.to_dense().contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor is not None]
+    return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *(part.to(device) for part in parts)])
 
 
 def _changed_state(name: str) -> ModelError:

@@ -20,41 +20,12 @@ from hushtune.clipping.objective import Objective
 
 # After one of these, what happens to an example can depend on the others in ways that no trial is sure to show.
 _READS_VALUES = frozenset(
-    [
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__index__",
-        "__array__",
-        "__contains__",
-        "item",
-        "tolist",
-        "numpy",
-        "equal",
-        "allclose",
-        "is_nonzero",
-        "nonzero",
-        "argwhere",
-        "masked_select",
-        "unique",
-        "unique_consecutive",
-        "sort",
-        "argsort",
-    ]
+    {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy"}
+    | {"equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
+    | {"sort", "argsort"}
 )
 _DRAWS = frozenset(
-    [
-        "rand",
-        "randn",
-        "randint",
-        "randperm",
-        "bernoulli",
-        "bernoulli_",
-        "uniform_",
-        "normal",
-        "normal_",
-        "multinomial",
-    ]
+    {"rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"}
 )
 
 # Attention would reach a mode as one opaque call. This copy doesn't ask modes first, so they see its linear layers.
@@ -127,6 +98,7 @@ class Sighting:
     examples: int
     calls: list[_Call] = field(default_factory=list)
     reads: str | None = None
+    draws: bool = False
     saved_bytes: int = 0
 
 
@@ -145,7 +117,9 @@ class _Watcher(OperationMode):
         operands = tensors_in((args, kwargs))
         shapes = [operand.shape for operand in operands]
         sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
-        sees_data = name.removesuffix("_like") in _DRAWS or any(id(operand) in self.data for operand in operands)
+        draws = name.removesuffix("_like") in _DRAWS
+        self.sighting.draws |= draws
+        sees_data = draws or any(id(operand) in self.data for operand in operands)
         if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands)):
             self.sighting.reads = name
         result = func(*args, **kwargs)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from hushtune.clipping import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
-from hushtune.clipping.objective import Objective
+from hushtune.clipping.objective import Objective, full_precision
 from hushtune.clipping.rules import rule_for
 from hushtune.clipping.site import Site
 from hushtune.clipping.survey import NoFastPath, OperationMode, Stop
@@ -53,7 +53,7 @@ class Tape(OperationMode):
         self._last_gram: tuple[Tensor, Tensor] | None = None
         with self:
             losses = objective.losses(batch)
-        with torch.autocast(objective.device.type, enabled=False), torch.no_grad():
+        with full_precision(objective.device), torch.no_grad():
             self._backward(losses)
             self.losses = losses.detach()
             self.doubt = torch.stack(self._doubts).sum(0)
@@ -64,7 +64,7 @@ class Tape(OperationMode):
         """Add the sum over units of factor times gradient, and free the gradients."""
         if leave_out is not None:
             factors = factors.masked_fill(leave_out, 0)
-        with torch.autocast(factors.device.type, enabled=False), torch.no_grad():
+        with full_precision(factors.device):
             while self._gradients:
                 name, gradients = self._gradients.popitem()
                 if leave_out is not None:
@@ -110,7 +110,7 @@ class Tape(OperationMode):
         self._gradients[name] = gradients
         self._squares.append(gradients.squares())
         if isinstance(gradients, Formed):
-            self.formed_numbers += gradients.values.numel() // self.units
+            self.formed_numbers += gradients.rows.shape[1]
         if gradients.doubt is not None:
             self._doubts.append(gradients.doubt)
 

@@ -3,11 +3,39 @@
 import hashlib
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import numpy as np
 import torch
 from randomgen import AESCounter
+
+_BLOCK = 1 << 20
+_CACHED = 1 << 17
+_FAR_OUT = 1 << 16
+
+
+def _keyed(key: int) -> np.random.Generator:
+    return np.random.Generator(AESCounter(key=key))
+
+
+def _fill_normal(noise: np.ndarray, generator: np.random.Generator) -> None:
+    """Box–Muller, which vectorises: for uniform u and θ, √(-2 ln u)·(cos θ, sin θ) are two independent normals."""
+    for start in range(0, len(noise), _CACHED):
+        first, second = noise[start : start + _CACHED].reshape(2, -1)
+        words, turns = generator.bit_generator.random_raw(len(first)).view(np.uint32).reshape(2, -1)
+        radius = words.astype(np.float32)
+        # 32 bits would end the tails at 6.7 deviations. Small u get 53 more, which reach past 10.
+        far = np.flatnonzero(words < _FAR_OUT)
+        radius[far] = words[far] + (1 - generator.random(len(far)))
+        radius *= 2.0**-32
+        np.log(radius, out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        angle = turns.view(np.int32).astype(np.float32)
+        angle *= np.pi * 2.0**-31
+        np.multiply(np.cos(angle, out=first), radius, out=first)
+        np.multiply(np.sin(angle, out=second), radius, out=second)
 
 
 class Randomness:
@@ -30,7 +58,7 @@ class Randomness:
         else:
             key = int.from_bytes(hashlib.sha256(repr((self._seed, self._stream, label)).encode()).digest()[:16])
         self._process = os.getpid()
-        self._generator = np.random.Generator(AESCounter(key=key))
+        self._generator = _keyed(key)
 
     def begin(self, label: str) -> None:
         """Tie seeded draws to ``label``, so that a resumed run repeats an unbroken one. Secret ones go on."""
@@ -55,8 +83,21 @@ class Randomness:
         return torch.from_numpy(np.sort(self.generator.choice(population, size, replace=False, shuffle=False)))
 
     def normal_like(self, vector: torch.Tensor) -> torch.Tensor:
-        kind = np.float64 if vector.dtype == torch.float64 else np.float32
-        return torch.from_numpy(self.generator.standard_normal(tuple(vector.shape), dtype=kind)).to(vector.device)
+        """Independent standard normal numbers, in float32 unless ``vector`` is float64."""
+        size = vector.numel()
+        if vector.dtype == torch.float64:
+            noise = self.generator.standard_normal(size)
+        else:
+            noise = np.empty(size + size % 2, np.float32)
+            if size <= _BLOCK:
+                _fill_normal(noise, self.generator)
+            else:
+                # Each block has a key of its own, so the number of threads changes nothing.
+                blocks = np.split(noise, range(_BLOCK, size, _BLOCK))
+                generators = [_keyed(int.from_bytes(self.generator.bytes(16))) for _ in blocks]
+                with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                    list(pool.map(_fill_normal, blocks, generators))
+        return torch.from_numpy(noise[:size]).view(vector.shape).to(vector.device)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Secret randomness can't be copied or pickled: a copy would repeat the noise.")

@@ -3,25 +3,87 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hushtune.privacy.randomness import Randomness
 
+_TWISTER_WORDS = 624
+_TWISTER_OFFSET = 24  # In torch's saved state, the words follow the seed and three counters.
+_SPACE_DIMENSIONS = {functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
+_UNIFORM = (torch.rand, torch.rand_like)
+_NORMAL = (torch.randn, torch.randn_like)
+_BERNOULLI = (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_)
+
+
+class SecretDraws(TorchFunctionMode):
+    """Inside, dropout masks and uniform, normal and Bernoulli tensors come straight from ``randomness``."""
+
+    def __init__(self, randomness: Randomness) -> None:
+        super().__init__()
+        self._randomness = randomness
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _SPACE_DIMENSIONS:
+            return self._dropout(func, *args, **kwargs)
+        if func in _BERNOULLI and args:
+            like = args[0]
+            chance = args[1] if len(args) > 1 else kwargs.get("p", 0.5 if func is Tensor.bernoulli_ else like)
+            drawn = (self._uniform(like.shape, like.device) < chance).to(like.dtype)
+            return like.copy_(drawn) if func is Tensor.bernoulli_ else drawn
+        result = func(*args, **kwargs)
+        if func in _NORMAL and result.is_floating_point():
+            result.detach().copy_(self._randomness.normal_like(result))
+        elif func in _UNIFORM and result.is_floating_point():
+            below_one = 1 - torch.finfo(result.dtype).eps / 2
+            result.detach().copy_(self._uniform(result.shape, result.device)).clamp_(max=below_one)
+        return result
+
+    def _uniform(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        return torch.from_numpy(self._randomness.generator.random(tuple(shape), np.float32)).to(device)
+
+    def _dropout(
+        self, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if not training or not 0 < p < 1:
+            return func(input, p, training, inplace)
+        space = _SPACE_DIMENSIONS[func]
+        shape = (*input.shape[: input.ndim - space], *[1] * space)
+        if func is functional.dropout2d:  # Alone among them, it always takes dimension 0 for the batch.
+            shape = (*input.shape[:2], *[1] * (input.ndim - 2))
+        mask = (self._uniform(shape, input.device) >= p).to(input.dtype).div_(1 - p)
+        return input.mul_(mask) if inplace else input * mask
+
 
 @contextmanager
-def secret_draws(randomness: Randomness) -> Iterator[None]:
-    """Inside, the global generators are keyed from ``randomness``. Afterwards they are as they were."""
-    keys = randomness.generator.integers(2**32, size=9).tolist()
+def rekeyed_generators(randomness: Randomness) -> Iterator[None]:
+    """For all other draws: inside, the global generators are keyed from ``randomness``. Then they are put back."""
+    words = randomness.generator.integers(2**32, size=(3, _TWISTER_WORDS), dtype=np.uint64)
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    if torch.backends.mps.is_available():
+        generators.append(torch.mps._get_default_mps_generator())
+    torch_states = [generator.get_state() for generator in generators]
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=devices):
-        random.seed(repr(keys[:4]))
-        np.random.seed(keys[4:8])
-        torch.default_generator.manual_seed(keys[8])
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    try:
+        random.seed(words[0, :8].tobytes())
+        np.random.seed(words[1, :8].astype(np.uint32))
+        for generator in generators:
+            generator.manual_seed(int(randomness.generator.integers(2**63)))
+        # On the CPU only 32 bits of a seed count, and they could all be tried.
+        state = torch.default_generator.get_state()
+        state.numpy()[_TWISTER_OFFSET : _TWISTER_OFFSET + words[2].nbytes] = words[2].view(np.uint8)
+        torch.default_generator.set_state(state)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)

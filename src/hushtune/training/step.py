@@ -1,43 +1,63 @@
 """One private step of any torch model: sample, clip, noise, update."""
 
-from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 
 from hushtune.clipping import Clipper
+from hushtune.clipping.batches import Batch
+from hushtune.clipping.clipper import Load
 from hushtune.privacy.mechanism import Curator
-from hushtune.training.dropout import secret_draws
+from hushtune.training.dropout import SecretDraws, rekeyed_generators
 from hushtune.training.units import UnitIndex
-
-Load = Callable[[torch.Tensor], tuple[Any, Any]]
 
 
 class PrivateStep:
-    """``load`` gives (inputs, targets) for the indices of examples, and is asked for a micro-batch at a time."""
+    """``load`` gives (inputs, targets) for the indices of examples, and is asked for a micro-batch at a time.
 
-    def __init__(self, clipper: Clipper, load: Load, units: UnitIndex, curator: Curator) -> None:
+    Pass ``load_draws=False`` if it draws no random numbers: keeping draws secret takes a small model's step longer.
+    """
+
+    def __init__(
+        self, clipper: Clipper, load: Load, units: UnitIndex, curator: Curator, load_draws: bool = True
+    ) -> None:
         if units.count != curator.plan.units:
             raise ValueError("the plan was made for another number of units")
         self.clipper, self.load, self.units, self.curator = clipper, load, units, curator
-        clipper.preflight(*load(torch.zeros(1, dtype=torch.int64)))  # It looks at shapes only.
+        self._load_draws = load_draws
+        self._example = load(torch.zeros(1, dtype=torch.int64))  # Only its shapes are looked at.
+        clipper.preflight(*self._example)
 
     def gradient(self, mechanism: str) -> torch.Tensor:
         """The noisy mean gradient, flat, in the order of the clipper's parameters."""
-        sample = self.curator.sample(mechanism)
+        model_draws = self.clipper.preflight(*self._example).draws  # The model may have changed mode.
+        sample, randomness = self.curator.sample(mechanism), self.curator.randomness
         examples, places = self.units.examples(sample.units)
-        with secret_draws(self.curator.randomness):
-            clipped = self.clipper.clipped_sum(
-                lambda positions: self.load(examples[positions]),
-                len(examples) if self.units.single else places,
-            )
+
+        def load(positions: torch.Tensor) -> Batch:
+            indices = examples.index_select(0, positions)
+            if model_draws or not self._load_draws:
+                return self.load(indices)
+            with SecretDraws(randomness):
+                return self.load(indices)
+
+        with ExitStack() as stack:
+            if model_draws or self._load_draws:
+                stack.enter_context(rekeyed_generators(randomness))
+            if model_draws:
+                stack.enter_context(SecretDraws(randomness))
+            clipped = self.clipper.clipped_sum(load, len(examples) if self.units.single else places)
         return sample.release(clipped)
 
     def __call__(self, mechanism: str, optimizer: torch.optim.Optimizer) -> None:
         parameters = list(self.clipper.parameters.values())
-        pieces = self.gradient(mechanism).split([parameter.numel() for parameter in parameters])
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(piece.view(parameter.shape))
-        optimizer.step()
-        for parameter in parameters:
-            parameter.grad = None
+        pieces = self.gradient(mechanism).split_with_sizes([parameter.numel() for parameter in parameters])
+        try:
+            for parameter, piece in zip(parameters, pieces, strict=True):
+                gradient = piece.view(parameter.shape)
+                fits = parameter.is_contiguous() and parameter.dtype == gradient.dtype
+                parameter.grad = gradient if fits else torch.empty_like(parameter).copy_(gradient)
+            optimizer.step()
+        finally:
+            for parameter in parameters:
+                parameter.grad = None

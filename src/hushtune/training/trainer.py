@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from hushtune.clipping import Clipper
+from hushtune.clipping.batches import number_units
 from hushtune.errors import BudgetError, DataError, OptionError
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.mechanism import Curator
@@ -49,10 +51,17 @@ class PrivateTrainer:
         for name, value in (("steps", steps), ("batch_size", batch_size)):
             if not (hasattr(value, "__index__") and value >= 1):
                 raise OptionError(f"{name} can't be {value!r}. Give a whole number, 1 or more.")
-        if not 0 < max_grad_norm < math.inf:
+        if not (isinstance(max_grad_norm, int | float | np.number) and 0 < max_grad_norm < math.inf):
             raise OptionError(f"max_grad_norm can't be {max_grad_norm!r}. Give a finite number above 0.")
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+            raise OptionError("optimizer must be a torch optimizer that steps on gradients alone, such as SGD or Adam.")
         plan = make_plan([Request(_MECHANISM, int(steps), int(batch_size))], index.count, epsilon, delta)
         clipper = Clipper(model, loss_fn, max_grad_norm if plan.private else math.inf)
+        updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if not updated & set(map(id, clipper.parameters.values())):
+            raise OptionError(
+                "The optimizer holds no trainable parameter of this model. Build it from model.parameters()."
+            )
         ranks = join_ranks(next(iter(clipper.parameters.values())).device)
         for tensor in model.state_dict().values():
             ranks.copy_first_(tensor)
@@ -60,7 +69,7 @@ class PrivateTrainer:
         self._unit_column = None if units is None else "units"
         self._curator = Curator(plan, Randomness(insecure_noise_seed), ranks=ranks)
         self._secret = insecure_noise_seed is None
-        self._step = PrivateStep(clipper, self._load, index, self._curator)
+        self._step = PrivateStep(clipper, self._load, index, self._curator, type(dataset) is not TensorDataset)
 
     def _load(self, indices: torch.Tensor) -> tuple[Any, Any]:
         if type(self._dataset) is TensorDataset:
@@ -120,9 +129,4 @@ def _index(dataset: Any, units: Iterable[Hashable] | None) -> UnitIndex:
         raise DataError("The data set is empty. Pass one with at least one example.")
     if units is None:
         return UnitIndex(torch.arange(len(dataset)))
-    ids = list(units)
-    if len(ids) != len(dataset):
-        raise DataError(f"units has {len(ids)} ids for {len(dataset)} examples. Give one id an example.")
-    if any(unit is None or unit != unit for unit in ids):
-        raise DataError("units holds None or NaN. Give every example the id of its unit.")
-    return UnitIndex.from_ids(ids)
+    return UnitIndex(number_units(units, len(dataset)))

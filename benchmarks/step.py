@@ -1,0 +1,157 @@
+"""Time a whole private step beside a plain step and beside Opacus, and measure their memory.
+
+    python benchmarks/step.py [cnn resnet dinov2 lora probe] [--only time|memory] [--device cuda]
+
+It prints Markdown tables. The contenders take turns within one process, on equally many examples, and a ratio is
+the median over those rounds. Each memory figure is the peak of a process of its own, set-up included.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+from step_contenders import OPACUS_MODES, Data, Opacus, Plain, Private, losses
+from step_workloads import WORKLOADS, Workload
+
+import hushtune
+from hushtune.clipping import products
+
+Step = Callable[[int], Any]
+_MOST_PER_EXAMPLE_BYTES = 4 << 30
+_CHECKED_EXAMPLES = 4
+# In float32, a ReLU that rounds to the other side of zero can move a correct sum by up to about a percent.
+_AGREEMENT = 0.02
+
+
+def timed(step: Step, count: int) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = step(count)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, result
+
+
+def best_opacus(workload: Workload, data: Data, device: str) -> tuple[str, Step]:
+    """The fastest mode among those whose clipped sum agrees with ours."""
+    examples = data[0][:_CHECKED_EXAMPLES], data[1][:_CHECKED_EXAMPLES]
+    ours = torch.cat([part.flatten() for part in hushtune.Clipper(workload.model(device), losses)(*examples).values()])
+    entrants = []
+    for mode in OPACUS_MODES:
+        try:
+            if mode != "ghost" and 4 * len(ours) * workload.batch > _MOST_PER_EXAMPLE_BYTES:
+                raise MemoryError("its per-example gradients would take over 4 GB")
+            step = Opacus(workload.model(device), data, workload.batch, mode)
+            gap = float((step.clipped_sum(*examples) - ours).norm() / ours.norm())
+        except Exception as error:
+            print(f"  Opacus {mode} is left out: {error!s:.150}", file=sys.stderr)
+            continue
+        if not gap < _AGREEMENT:
+            print(f"  Opacus {mode} is left out: its clipped sum is {gap:.1%} from ours", file=sys.stderr)
+            continue
+        seconds = min(timed(step, workload.batch)[0] for _ in range(1 + workload.rounds // 7))
+        print(f"  Opacus {mode}: {seconds * 1e3:.1f} ms, clipped sum within {gap:.0e} of ours", file=sys.stderr)
+        entrants.append((seconds, mode, step))
+    if not entrants:
+        sys.exit("No mode of Opacus gave our clipped sum, so there is nothing fair to time.")
+    return min(entrants)[1:]
+
+
+def time_row(workload: Workload, device: str) -> str:
+    data = workload.data(device)
+    mode, opacus = best_opacus(workload, data, device)
+    private = Private(workload.model(device), data, workload.batch)
+    plains = [Plain(workload.model(device), data, last) for last in (False, True)[: 1 + (data[0].ndim == 4)]]
+    for _ in range(1 + workload.rounds // 3):
+        count = private()
+        for step in (*plains, opacus) if workload.rounds > 5 else plains:
+            step(count)
+    rounds = []
+    for _ in range(workload.rounds):
+        seconds, count = timed(private, 0)
+        rounds.append([seconds, *(timed(step, count)[0] for step in (*plains, opacus))])
+    ours, *layouts, theirs = zip(*rounds, strict=True)
+    plain = min(layouts, key=median)
+    over = median(a / b for a, b in zip(ours, plain, strict=True))
+    faster = median(a / b for a, b in zip(theirs, ours, strict=True))
+    times = " | ".join(f"{median(seconds) * 1e3:,.1f}" for seconds in (plain, ours, theirs))
+    return f"| {workload.title} | {times} ({mode}) | {over:.2f} | {faster:.2f} |"
+
+
+def peak_megabytes(device: str) -> float:
+    if device != "cpu":
+        return torch.cuda.max_memory_allocated() / 1e6
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    with open("/proc/self/status") as status:  # Linux's ru_maxrss would start at the parent's.
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def measure_alone(workload: Workload, contender: str, device: str) -> list[tuple[float, float]]:
+    """Seconds and peak memory on a tenth of the examples, and then on all. Batches are full, so sizes are exact."""
+    inputs, labels = workload.data(device)
+    model, results = workload.model(device), []
+    small = min(workload.batch, workload.examples // 10)
+    for count in [workload.batch] if contender == "plain" else [small, 10 * small]:
+        data = inputs[:count], labels[:count]
+        step = Plain(model, data, False) if contender == "plain" else Private(model, data, count)
+        repeats = 1 + workload.rounds // 6 + (not results)
+        results.append((min(timed(step, count)[0] for _ in range(repeats)), peak_megabytes(device)))
+        del step
+    return results
+
+
+def memory_row(name: str, device: str) -> str:
+    def child(contender: str) -> Any:
+        command = [sys.executable, __file__, name, "--device", device, "--alone", contender]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+    workload = WORKLOADS[name]
+    [(_, plain)], [(short, small), (long, large)] = child("plain"), child("private")
+    private = large if workload.batch == workload.examples else small
+    ratios = f"{private / plain:.2f} | {large / small:.2f} | {long / short:.1f}"
+    return f"| {workload.title} | {plain:,.0f} | {private:,.0f} | {ratios} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--only", choices=["time", "memory"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--same-kernels", action="store_true", help="time hushtune on torch's own matrix products")
+    parser.add_argument("--alone", choices=["plain", "private"], help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    names = options.workloads or list(WORKLOADS)
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
+    warnings.simplefilter("ignore")
+    if options.same_kernels:  # On some processors hushtune picks faster ones, which hides part of privacy's cost.
+        products.onednn_is_faster = lambda: False
+    if options.alone:
+        print(json.dumps(measure_alone(WORKLOADS[names[0]], options.alone, options.device)))
+        return
+    print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads\n")
+    if options.only != "memory":
+        print("| workload | plain, ms | hushtune, ms | Opacus, ms | over plain | faster than Opacus |")
+        print("|---|--:|--:|--:|--:|--:|", flush=True)
+        for name in names:
+            print(time_row(WORKLOADS[name], options.device), flush=True)
+        print()
+    if options.only != "time":
+        print(
+            "| workload | plain, MB | hushtune, MB | over plain | memory for 10 × the batch | time for 10 × the batch |"
+        )
+        print("|---|--:|--:|--:|--:|--:|", flush=True)
+        for name in names:
+            print(memory_row(name, options.device), flush=True)
+
+
+if __name__ == "__main__":
+    main()

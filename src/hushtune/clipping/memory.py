@@ -1,0 +1,29 @@
+"""How many examples go through the model at once. This affects time and memory, never a result."""
+
+import torch
+
+from hushtune.clipping.objective import Objective
+
+_MOST_EXAMPLES = 4096
+_FEWEST_EXAMPLES = 8
+_CPU_BYTES = (32 << 20, 1536 << 20)
+_BYTES_PER_WEIGHT_BYTE = 6
+
+
+def examples_that_fit(objective: Objective, example_bytes: int) -> int:
+    if objective.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(objective.device).total_memory // 3
+    else:
+        # Each pass reads and writes every weight. Once the examples outweigh that, more of them gain no speed.
+        wanted = max(_BYTES_PER_WEIGHT_BYTE * objective.weight_bytes, _FEWEST_EXAMPLES * example_bytes)
+        memory = min(max(wanted, _CPU_BYTES[0]), _CPU_BYTES[1])
+    return max(1, min(_MOST_EXAMPLES, memory // example_bytes))
+
+
+def keep_freed_memory() -> None:
+    """Free one large block, untouched.
+
+    glibc hands free memory back to the system once there is twice as much as the largest block it has seen freed,
+    counting blocks up to 32 MB. A small model would otherwise fault all of its memory in again on every step.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
