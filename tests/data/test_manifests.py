@@ -54,6 +54,7 @@ SAVED = {
     "padding": delimited([[f" {cell}\u00a0" for cell in row] for row in [HEADER, *ROWS]]),
     "empty columns": delimited([["", *row, "", ""] for row in [HEADER, *ROWS]]),
     "long notes": delimited([[*HEADER, "note"], *([*row, "seen\nleft, right, up, down"] for row in ROWS)]),
+    "fixed-width padding": CLEAN.replace("p2", "p2\0\0").replace("NA", "NA\0"),
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
     "joined files": delimited([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "decomposed": unicodedata.normalize("NFD", CLEAN),
@@ -227,6 +228,11 @@ def test_parquet_shards_with_embedded_images(tmp_path):
     data = load(tmp_path)
     assert data.train.classes == ("zebra", "ant")
     assert seen(data.train) == [(0, "zebra"), (1, "ant")] and seen(data.test) == [(2, "zebra")]
+
+
+def test_a_json_array_is_not_taken_for_json_lines(root):
+    with pytest.raises(HushtuneError, match="no line that is a JSON object"):
+        load(write(root / "m.jsonl", json.dumps([{"path": "img/a.png", "label": "x"}])))
 
 
 def test_several_labels_an_image_are_refused(root):

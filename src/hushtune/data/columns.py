@@ -10,14 +10,14 @@ from hushtune.data.faults import printable, quoted
 from hushtune.data.imageset import ImageSet
 from hushtune.errors import DataError
 
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\u00ad\x1a"))
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\u00ad\x1a\0"))
 _WHOLE = re.compile(r"(-?[0-9]+)[.,]0{1,2}")
 
 
 def tidy(text: str) -> str:
     """Text without outer spaces or invisible marks, in one Unicode form."""
-    if text.isascii():
-        return text.strip().strip("\x1a")
+    if text.isascii() and text.isprintable():
+        return text.strip()
     return unicodedata.normalize("NFC", printable(text).translate(_INVISIBLE)).strip()
 
 

@@ -181,6 +181,8 @@ def _read_jsonl(text: IO[str], name: str, options: DataOptions) -> Table:
         table.add(number, {spellings.setdefault(header_key(k), tidy(k)): v for k, v in record.items()})
         if len(table.columns) > 2_000:
             raise DataError(f"The lines of {name} have thousands of different keys. Give each the same ones.")
+    if not table.columns:
+        raise NoHeader(f'{name} has no line that is a JSON object. Write one {{"path": ..., "label": ...}} a line.')
     return table
 
 
