@@ -64,7 +64,7 @@ class Tape(OperationMode):
         """Add the sum over units of factor times gradient, and free the gradients."""
         if leave_out is not None:
             factors = factors.masked_fill(leave_out, 0)
-        with full_precision(factors.device):
+        with full_precision(factors.device), torch.no_grad():
             while self._gradients:
                 name, gradients = self._gradients.popitem()
                 if leave_out is not None:
