@@ -54,3 +54,18 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.tiny import write_backbone
+
+    return write_backbone(tmp_path_factory.mktemp("tiny-dinov2"))
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Three easy classes, 120 training and 24 test images. Don't change them."""
+    from support.tiny import write_folders
+
+    return write_folders(tmp_path_factory.mktemp("colours"))

@@ -113,7 +113,8 @@ def _whitened(
     width = len(second_moment)
     values, vectors = torch.linalg.eigh(((second_moment + second_moment.T) / 2).double())
     floor = deviation * math.sqrt(2 * width)  # Pure noise has eigenvalues up to here.
-    weights = 1 / (values.clamp(min=floor) + 1 / width)  # The ridge, a mean eigenvalue, spares rare directions.
+    ridge = (2 * width / units) ** 2 / width  # With few units to a dimension, small eigenvalues are accidents.
+    weights = 1 / (values.clamp(min=floor) + ridge)
     # The true eigenvalues sum to 1, so those under the floor share what the others leave.
     clear = values > floor
     rest = ((1 - values[clear].sum()).clamp(min=0.05) / (~clear).sum().clamp(min=1)).clamp(max=floor)

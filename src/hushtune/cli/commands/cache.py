@@ -22,9 +22,8 @@ def purge() -> None:
     from hushtune.models import cache
 
     entries = cache.purge()
-    print(
-        f"Deleted the features of {sum(e.images for e in entries):,} images, {sum(e.size for e in entries) / 1e6:.1f} MB"
-    )
+    images, size = sum(entry.images for entry in entries), sum(entry.size for entry in entries)
+    print(f"Deleted the features of {images:,} images, {size / 1e6:.1f} MB")
 
 
 def _by_default(context: typer.Context) -> None:

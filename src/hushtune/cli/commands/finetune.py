@@ -1,5 +1,6 @@
 """``hushtune demo`` and ``hushtune finetune``."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +32,9 @@ def finetune(data: DataArgument, **keywords: Any) -> None:
     FinetuneOptions.build(**keywords)  # A wrong flag needn't wait for PyTorch to load.
     from hushtune.api import finetuning
 
-    print_run(finetuning.finetune(data, **keywords))
+    run = finetuning.finetune(data, **keywords)
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, one rank speaks for all.
+        print_run(run)
 
 
 def register(app: typer.Typer) -> None:

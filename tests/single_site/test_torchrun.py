@@ -1,0 +1,82 @@
+"""Two real ranks under torchrun, over gloo on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from support.tiny import write_patients
+
+import hushtune
+from hushtune.privacy.ledger import Ledger
+
+SCRIPT = """
+import os, sys
+import torch
+import hushtune
+from hushtune.cli.main import main
+from hushtune.privacy import mechanism
+from hushtune.privacy.randomness import Randomness
+
+rank, noised, add_noise = int(os.environ["RANK"]), [], mechanism._add_noise_
+mechanism._add_noise_ = lambda vector, *rest: noised.append(vector.clone()) or add_noise(vector, *rest)
+
+generator = torch.Generator().manual_seed(0)
+x, y = torch.randn(15, 4, generator=generator).double(), torch.arange(15) % 2
+units = torch.arange(15) % 7
+loss = torch.nn.CrossEntropyLoss(reduction="none")
+torch.manual_seed(rank)  # The ranks start unlike, and must end alike.
+model = torch.nn.Linear(4, 2).double()
+trainer = hushtune.PrivateTrainer(
+    model, torch.utils.data.TensorDataset(x, y), loss, torch.optim.SGD(model.parameters(), 0.1),
+    epsilon=1, steps=2, batch_size=7, units=units, max_grad_norm=0.1,
+)
+sample = Randomness.poisson_sample
+for rows in (torch.arange(15), torch.arange(15)[units % 2 == 0]):
+    alone = hushtune.Clipper(model, loss, 0.1)(x[rows], y[rows], units[rows])
+    trainer.step()
+    if rank == 0:
+        torch.testing.assert_close(noised[-1], torch.cat([part.flatten() for part in alone.values()]))
+    if rank == 1:  # Next, this rank draws an empty batch.
+        Randomness.poisson_sample = lambda *arguments: torch.arange(0)
+Randomness.poisson_sample = sample
+assert len(noised) == (2 if rank == 0 else 0)
+copies = [torch.zeros_like(model.weight) for _ in range(2)]
+torch.distributed.all_gather(copies, model.weight.detach())
+assert torch.equal(*copies)
+
+main(sys.argv[1:])
+"""
+
+
+def test_two_ranks_sum_as_one_add_noise_once_and_charge_once(tmp_path, tiny_model):
+    manifest, script = write_patients(tmp_path / "data", [3, 1] * 30), tmp_path / "ranks.py"
+    script.write_text(SCRIPT)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options = ["--model", tiny_model, "--epsilon", "20", "--tune", "lp-lora", "--unit", "patient", "--batch-size", "20"]
+    result = subprocess.run(
+        [
+            sys.executable,
+            *launch,
+            script,
+            "finetune",
+            manifest,
+            "--test",
+            manifest,
+            "--out",
+            tmp_path / "run",
+            *options,
+        ],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Test accuracy: 100.0%") == 1
+    [entry] = Ledger().entries()
+    assert entry.runs[0][0]["backbone"].sample_rate == 20 / 60
+    assert hushtune.verify(tmp_path / "run")
