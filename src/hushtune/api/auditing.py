@@ -1,0 +1,104 @@
+"""``hushtune.audit``: train with the user's settings, attack the result, and write what was found."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hushtune import console
+from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.auditing.audit import Audit, require_enough
+from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
+from hushtune.data import Data, load_labelled
+from hushtune.errors import RunError
+from hushtune.federated.partition import Partition, Sites
+from hushtune.federated.registry import check_name
+from hushtune.files import make_private_folder, read_json, write_json
+from hushtune.models.backbone import load_backbone
+from hushtune.options.audit import AuditOptions
+from hushtune.options.data import DataOptions
+from hushtune.options.finetune import FinetuneOptions
+from hushtune.options.simulate import SimulateOptions
+from hushtune.privacy.ledger import Entry, Ledger
+from hushtune.reporting.audit import write_report
+from hushtune.single_site.selection import refuse_overlap
+
+RESULTS, REPORT = "audit.json", "report.html"
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """``results`` is what ``path``/audit.json holds."""
+
+    path: Path
+    results: dict[str, Any]
+
+    @property
+    def epsilon_lower_bound(self) -> float:
+        return self.results["epsilon_lower_bound"]
+
+    @property
+    def refuted(self) -> bool:
+        return self.results["refuted"]
+
+
+def audit(data: Any, **keywords: Any) -> AuditResult:
+    """Attack models trained on ``data``, and write a lower bound on their epsilon to ``out``. No model is kept.
+
+    Keywords mirror the flags of ``hushtune audit``: those of ``finetune`` or, with ``method``, ``partition`` or
+    ``sites``, those of ``simulate``. ``data`` and ``test`` may be Datasets, and ``model`` an ``nn.Module``.
+    """
+    options, module, test = split_keywords(AuditOptions, keywords)
+    training, out = options.training(), options.out
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise RunError(f"{out} is not an empty folder, and an audit overwrites nothing. Choose another --out.")
+    loaded = read_data(data, training, test)
+    if isinstance(training, SimulateOptions):
+        subject, sites = _simulation(loaded, training, module, options)
+    else:
+        subject, sites = _fine_tuning(loaded, training, module, options)
+    # The units that a model didn't train on measure its accuracy, so a test split is read only on request.
+    planned = Audit(subject, sites.train, sites.test if options.test or test is not None else {}, options)
+    _record(loaded, subject, options)
+    write_json(out / RESULTS, planned.run())
+    results = read_json(out / RESULTS)
+    write_report(out / REPORT, results)
+    return AuditResult(out, results)
+
+
+def _fine_tuning(
+    data: Data, training: FinetuneOptions, module: nn.Module | None, options: AuditOptions
+) -> tuple[Subject, Sites]:
+    train, public = data.train, None
+    require_enough({LOCAL: train.unit_count}, options)
+    source = training.model if module is None else module
+    backbone = load_backbone(source, training.revision, training.image_size, training.seed, tensor_shape(data, module))
+    if training.public_data is not None:
+        public = load_labelled(training.public_data, train.classes, DataOptions(classes=training.classes))
+        refuse_overlap(public, train)
+    subject = Tuning(training, backbone, train.unit_count, len(train.classes), public)
+    return subject, Sites({LOCAL: train}, {LOCAL: data.test} if data.test else {})
+
+
+def _simulation(
+    data: Data, training: SimulateOptions, module: nn.Module | None, options: AuditOptions
+) -> tuple[Subject, Sites]:
+    check_name(training.method)
+    partition = Partition.parse(training.partition, training.sites, training.group_column)
+    sites = partition.deal(data.train, data.test, training.seed)
+    federation = sites.federation(training, data.named_classes, tensor_shape(data, module))
+    require_enough(federation.units, options)
+    return Federating(federation, module), sites
+
+
+def _record(data: Data, subject: Subject, options: AuditOptions) -> None:
+    """An audit's figures come straight from the data, so it is on record as having no guarantee."""
+    ledger, name, plans = Ledger(options.ledger), ledger_name(data, options), tuple(subject.plans.values())
+    place = str(options.out.resolve())
+    entry = Entry(secrets.token_hex(16), name, data.train.unit_column, "audit", False, (plans,), place)
+    ledger.charge(entry, dry_run=True)  # A refusal leaves no folder, and a folder that can't be made no entry.
+    make_private_folder(options.out)
+    ledger.charge(entry)
+    console.note(f"Recorded the audit under the data set '{name}' in the ledger {ledger.path}")

@@ -1,0 +1,151 @@
+"""Gradient canaries: the strongest attacker, who chooses a unit's vector and sees every noisy sum.
+
+A canary is one more unit, whose vector is zero but for one coordinate of its own. The real sampler draws it, and
+its length is the bound, or whatever more the rehearsal saw the real clipping let through at that use. The
+attacker knows the other units, and so takes their sum away. What is left of the coordinate is canary and noise.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hushtune.auditing.casts import whole
+from hushtune.auditing.rehearsal import ROUNDING, Reaches
+from hushtune.auditing.subjects import Subject
+from hushtune.auditing.taps import Chance, Outlet, Tap
+from hushtune.data import ImageSet
+from hushtune.privacy.mechanism import ClippedSum, Contributor, Curator
+from hushtune.privacy.plan import Mechanism, Plan
+from hushtune.privacy.randomness import Randomness
+
+_LONGEST = 1e3  # Over the bound. A term that isn't finite gets this, so that training can go on.
+
+
+@dataclass(frozen=True)
+class _Planted:
+    """One sum's canaries. ``others`` is what their coordinates held before, in the sum's own ``scale``."""
+
+    outlet: Outlet
+    coordinates: torch.Tensor
+    others: torch.Tensor
+    scale: float
+    reach: float
+
+
+class _Flock:
+    """One party's canaries. It takes every ``stride``-th place from ``offset``, where parties share a sum."""
+
+    def __init__(self, plan: Plan, count: int, chance: Chance, offset: int, stride: int) -> None:
+        self.plan, self._offset, self._stride = plan, offset, stride
+        self.included = chance.generator.random(count) < 0.5
+        self.scores = np.zeros(count)
+        self._sampler = Curator(replace(plan, units=count), Randomness(chance.noise_seed()))
+        self._active: dict[str, torch.Tensor] = {}
+        self._placed: dict[Outlet, int] = {}
+
+    def draw(self, name: str) -> None:
+        drawn = torch.zeros(len(self.included), dtype=torch.bool)
+        drawn[self._sampler.sample(name).units] = True
+        self._active[name] = drawn & torch.from_numpy(self.included)
+
+    def plant(self, outlet: Outlet, flat: torch.Tensor, bound: float, reach: float) -> _Planted:
+        """Spread the canaries evenly over ``flat``. Where it is too short, the later ones add nothing."""
+        places = min(len(flat), len(self.included) * self._stride)
+        coordinates = (torch.arange(places) * len(flat) // places)[self._offset :: self._stride].to(flat.device)
+        scale = bound if math.isfinite(bound) else 1.0
+        planted = _Planted(outlet, coordinates, flat[coordinates].cpu().double(), scale, reach)
+        flat[coordinates] += self._active[outlet[0]][: len(coordinates)].to(flat) * (reach * scale)
+        self._placed[outlet] = len(coordinates)
+        return planted
+
+    def weigh(self, planted: _Planted, excess: torch.Tensor, multiplier: float) -> None:
+        """Add the log-likelihood ratio of "in" to "out", under the sampling and the noise that are claimed."""
+        seen, rate = excess.numpy() / planted.scale, self.plan[planted.outlet[0]].sample_rate
+        if multiplier > 0:
+            seen = planted.reach * (seen - planted.reach / 2) / multiplier**2
+            if rate < 1:
+                with np.errstate(invalid="ignore"):
+                    seen = np.logaddexp(math.log1p(-rate), math.log(rate) + seen)
+        self.scores[: len(seen)] += seen
+
+    def useful(self) -> int:
+        """How many had a place in the mechanism with most of the budget. Public shapes alone decide it."""
+
+        def weight(mechanism: Mechanism) -> float:
+            return mechanism.weight if self.plan.private else mechanism.count
+
+        if not self._placed:
+            return 0
+        main = max((self.plan[name] for name, _ in self._placed), key=weight)
+        return min(count for (name, _), count in self._placed.items() if name == main.name)
+
+
+class _Planter(Tap):
+    def __init__(self, plans: Mapping[str, Plan], count: int, reaches: Reaches, chance: Chance) -> None:
+        stride = len(plans) if any(plan.trusts_server for plan in plans.values()) else 1
+        self.flocks = {
+            party: _Flock(plan, math.ceil(count / len(plans)), chance, place % stride, stride)
+            for place, (party, plan) in enumerate(plans.items())
+        }
+        self._reaches = reaches
+        self._uses: Counter[tuple[str, Outlet]] = Counter()
+        self._latest: _Planted | None = None
+        self._clean = torch.zeros(0)
+        self._entrusted: dict[str, tuple[_Planted, torch.Tensor]] = {}
+
+    def drawn(self, party: str, mechanism: Mechanism, units: torch.Tensor) -> torch.Tensor:
+        self.flocks[party].draw(mechanism.name)
+        return units
+
+    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
+        rehearsed, use = self._reaches.get((party, outlet), ()), self._uses[party, outlet]
+        self._uses[party, outlet] += 1
+        reach = min(rehearsed[use], _LONGEST) if use < len(rehearsed) and rehearsed[use] > 1 + ROUNDING else 1.0
+        self._clean = clipped.vector.flatten()
+        flat = self._clean.clone()
+        self._latest = self.flocks[party].plant(outlet, flat, clipped.bound, reach)
+        return ClippedSum(flat.view(clipped.vector.shape), clipped.bound)
+
+    def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
+        flock, planted = self.flocks[party], self._latest
+        assert planted is not None
+        excess = noisy_sum.flatten()[planted.coordinates].cpu().double() - planted.others
+        flock.weigh(planted, excess, flock.plan[outlet[0]].channel(outlet[1]).noise_multiplier)
+
+    def entrusted(self, party: str, outlet: Outlet) -> None:
+        assert self._latest is not None
+        self._entrusted[party] = self._latest, self._clean.cpu().double()
+
+    def aggregated(self, roster: Mapping[str, Contributor], noisy_sum: torch.Tensor) -> None:
+        others = sum(roster[party].weight * clean for party, (_, clean) in self._entrusted.items())
+        excess = noisy_sum.flatten().cpu().double() - others
+        for party, (planted, _) in self._entrusted.items():
+            own = excess[planted.coordinates.cpu()] / roster[party].weight
+            self.flocks[party].weigh(planted, own, roster[party].noise_multiplier)
+        self._entrusted.clear()
+
+
+def attack(
+    subject: Subject, images: Mapping[str, ImageSet], wanted: int, most_runs: int, reaches: Reaches, chance: Chance
+) -> tuple[NDArray[np.float64], NDArray[np.bool_], int]:
+    """The canaries' scores, their coins, and the number of trainings.
+
+    A sum has room for one canary a coordinate, so more take further trainings. No canary is in two, which
+    makes them all together one mechanism with the same guarantee.
+    """
+    casts = {party: whole(own) for party, own in images.items()}
+    scores, included, runs = [], [], 0
+    while wanted > 0 and runs < most_runs:
+        planter, runs = _Planter(subject.plans, wanted, reaches, chance), runs + 1
+        subject.train(casts, planter, chance.noise_seed())
+        for flock in planter.flocks.values():
+            useful = flock.useful()
+            scores.append(flock.scores[:useful])
+            included.append(flock.included[:useful])
+            wanted -= useful
+    return np.concatenate(scores), np.concatenate(included), runs

@@ -1,0 +1,136 @@
+"""What is audited: fine-tuning or a simulated federation, planned once and trained many times."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from hushtune.auditing.casts import Cast
+from hushtune.auditing.taps import Tap, TappedCurator
+from hushtune.data import ImageSet
+from hushtune.federated.clustered.probe_task import ProbeTask
+from hushtune.federated.parties import make_plans
+from hushtune.federated.protocol import Federation, Method, SiteHalf
+from hushtune.federated.registry import build_method
+from hushtune.federated.simulation import Simulation
+from hushtune.models.backbone import Backbone
+from hushtune.models.devices import choose_device
+from hushtune.options.finetune import FinetuneOptions
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.plan import Plan
+from hushtune.privacy.randomness import Randomness
+from hushtune.single_site.recipe import choose_recipe
+from hushtune.single_site.selection import PublicSelector
+from hushtune.single_site.tuning import FineTuning
+
+LOCAL = "local"
+
+# The logits of a party's published model. It holds until the subject's next training.
+Model = Callable[[str, ImageSet], torch.Tensor]
+
+
+class Subject(Protocol):
+    name: str
+    plans: Mapping[str, Plan]
+    quick: bool  # Whether it is a probe on cached features, and so trains in seconds.
+
+    def resized(self, units: Mapping[str, int]) -> "Subject":
+        """The same options, planned for other numbers of units."""
+
+    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model: ...
+
+
+class Tuning:
+    """``hushtune finetune``. Building one runs the preflight."""
+
+    def __init__(
+        self, options: FinetuneOptions, backbone: Backbone, units: int, classes: int, public: ImageSet | None = None
+    ) -> None:
+        self._options, self._backbone, self._classes, self._public = options, backbone, classes, public
+        self._recipe = choose_recipe(options, backbone, units, classes)
+        self.name, self._frozen = self._recipe.tune, self._recipe.backbone is None
+        self.plans: Mapping[str, Plan] = {LOCAL: self._recipe.plan(units, options.epsilon, options.delta)}
+        self._unused: FineTuning | None = self._build()
+        self.quick = self._frozen and self._unused.encoder.identity is not None
+
+    def resized(self, units: Mapping[str, int]) -> "Tuning":
+        options = self._options.model_copy(update={"tune": self._recipe.tune})
+        return Tuning(options, self._backbone, units[LOCAL], self._classes, self._public)
+
+    def _build(self) -> FineTuning:
+        options, private = self._options, self.plans[LOCAL].private
+        backbone = self._backbone if self._frozen else copy.deepcopy(self._backbone)
+        device = choose_device(options.device)
+        return FineTuning(backbone, self._recipe, self._classes, device, private, options.precision, options.seed)
+
+    def _fresh(self) -> FineTuning:
+        if self._frozen:  # A probe overwrites the head and changes nothing else, so the encoder can be shared.
+            assert self._unused is not None
+            return copy.copy(self._unused)
+        tuning, self._unused = self._unused or self._build(), None
+        return tuning
+
+    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model:
+        tuning, cast, selector = self._fresh(), casts[LOCAL], None
+        if self._public and self._recipe.backbone:
+            selector = PublicSelector(tuning, self._public, self._recipe.backbone.steps, self._options.patience)
+        curator = TappedCurator(Curator(self.plans[LOCAL], Randomness(noise_seed)), LOCAL, cast.present, tap)
+        tuning.fit(cast.images, curator, selector=selector)
+        if self._frozen:  # The training encoder's features are in the cache already.
+            return lambda _, images: nn.functional.linear(tuning.encoder.extract(images), *tuning.raw_head())
+        return lambda _, images: tuning.logits(images)
+
+
+class Federating:
+    """``hushtune simulate``. Building one runs the preflight."""
+
+    def __init__(self, federation: Federation, module: nn.Module | None = None) -> None:
+        self._module, self._method = module, build_method(federation, model=module)
+        self.name, task = federation.options.method, getattr(self._method, "task", None)
+        self.quick = isinstance(task, ProbeTask) and task.encoder.identity is not None
+        self.plans: Mapping[str, Plan] = make_plans(self._method)
+
+    def resized(self, units: Mapping[str, int]) -> "Federating":
+        return Federating(replace(self._method.federation, units=dict(units)), self._module)
+
+    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model:
+        method: Any = _TappedMethod(self._method, casts, tap, noise_seed)
+        simulation = Simulation(
+            method,
+            {name: cast.images for name, cast in casts.items()},
+            self.plans,
+            lambda number, site, request, reply: tap.sent(site, reply.tensors, reply.fields),
+        )
+        if any(plan.trusts_server for plan in self.plans.values()):
+            _tap_aggregates(simulation.server.half, tap)
+        simulation.run()
+        return lambda site, images: simulation.sites[site].half.logits(images)
+
+
+class _TappedMethod:
+    """The real method, but that its sites get tapped curators, and that a seeded training has its own seed."""
+
+    def __init__(self, method: Method, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> None:
+        self._method, self._casts, self._tap = method, casts, tap
+        options = method.federation.options.model_copy(update={"insecure_noise_seed": noise_seed})
+        self.federation = replace(method.federation, options=options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
+
+    def site(self, name: str, images: ImageSet, curator: Curator) -> SiteHalf:
+        return self._method.site(name, images, TappedCurator(curator, name, self._casts[name].present, self._tap))
+
+
+def _tap_aggregates(server: Any, tap: Tap) -> None:
+    real = server.noised_sum
+
+    def noised_sum(sums: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        total = real(sums)
+        tap.aggregated(server.roster, total)
+        return total
+
+    server.noised_sum = noised_sum
