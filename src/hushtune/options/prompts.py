@@ -2,20 +2,46 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from hushtune.options.base import Options
+
+DEFAULT_TEMPLATE = "a photo of a {}."
 
 
 class PromptOptions(Options):
     clip_space: Literal["features", "prompt"] = Field(
-        "features", description="Prompt methods: where a unit's gradient is clipped."
+        "features",
+        description="Prompt methods: clip a unit's gradient at the text features, or as the paper does at the "
+        "prompt, which is far slower and trusts the server.",
     )
     rank: int | None = Field(
-        None, ge=1, description="Prompt methods: the rank of the local prompt. Default: half its length, at most 8."
+        None, ge=1, description="dp-fpl, fedpgp: the rank of the local prompt. Default: half its length, at most 8."
     )
     no_residual: bool = Field(False, description="dp-fpl: leave the residual out of the forward pass.")
+    no_transport: bool = Field(False, description="fedotp: add a full-rank local prompt to the global one instead.")
     prompt_length: int | None = Field(
         None, ge=1, description="Prompt methods: the number of learned tokens. Default: the template's."
     )
-    template: str | None = Field(None, description="Prompt methods: the hand-written prompt to start from.")
+    template: str | None = Field(
+        None,
+        description="Prompt methods: the hand-written prompt to start from, with {} for the class name. "
+        f"Default: '{DEFAULT_TEMPLATE}'",
+    )
+    shared_rounds: int | None = Field(
+        None,
+        ge=0,
+        description="Prompt methods, clipped at the features: how many of the rounds train the global prompt "
+        "alone, before the local ones join. Default: three quarters.",
+    )
+
+    @field_validator("template")
+    @classmethod
+    def _one_place_for_the_name(cls, template: str | None) -> str | None:
+        if template is None:
+            return None
+        if not any(brace in template for brace in "{}"):
+            return template.strip() + " {}"
+        if template.count("{}") != 1 or template.count("{") != 1:
+            raise ValueError("it must hold {} once, where the class name goes")
+        return template

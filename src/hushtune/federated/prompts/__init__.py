@@ -1,0 +1,1 @@
+"""Federated prompt learning: DP-FPL and its baselines, on a frozen image–text model."""

@@ -1,0 +1,41 @@
+"""Image features for a prompt run: computed once, and with patches kept on disk."""
+
+import tempfile
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from hushtune.data.imageset import ImageSet
+from hushtune.files import cache_folder, make_private_folder
+from hushtune.models.prompting.model import PromptModel
+
+
+class ImageFeatures:
+    """A set's features are remembered for as long as its holder keeps the set, since every site tests on all."""
+
+    def __init__(self, model: PromptModel, patches: bool) -> None:
+        self._encoder, self._patches = model.encoder(patches), patches
+        self._known: WeakKeyDictionary[ImageSet, Tensor] = WeakKeyDictionary()
+
+    @cached_property
+    def public_centre(self) -> Tensor:
+        """The direction of made-up images' features, which is a first guess at that of real ones."""
+        return normalize(self._encoder.synthetic_features.flatten(0, -2).mean(0), dim=0)
+
+    def __call__(self, images: ImageSet) -> Tensor:
+        if images not in self._known:
+            self._known[images] = self._extract(images)
+        return self._known[images]
+
+    def _extract(self, images: ImageSet) -> Tensor:
+        shape = (len(images), *self._encoder.synthetic_features.shape[1:])
+        if not len(images):
+            return torch.zeros(shape)
+        if not self._patches:
+            return self._encoder.extract(images)
+        with tempfile.TemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
+            return self._encoder.extract(images, out=np.memmap(file, np.float16, "w+", shape=shape))

@@ -1,0 +1,118 @@
+"""A prompt run's hyperparameters and budget, as rules of public quantities."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from hushtune.errors import OptionError
+from hushtune.federated.protocol import Federation
+from hushtune.options.base import Options
+from hushtune.privacy.calibration import ChannelRequest, Request, gaussian_multiplier
+from hushtune.privacy.plan import default_delta
+
+CENTRE, FEATURE_GRADIENT, PROMPT_GRADIENT = "feature-mean", "text-feature-gradient", "prompt-gradient"
+GLOBAL, LOCAL = "global", "local"
+CENTRE_NORM = 0.85  # About how long the mean of unit-length image features is.
+
+_ROUNDS = {"features": 16, "prompt": 32}
+_PAPER_BATCH = 32
+_FEATURE_BOUND = 0.25  # Under a misclassified image's norm, which is near 0.6.
+_PROMPT_BOUND = 2.0  # Over the norm of a token, since a gradient scales as its inverse.
+_LR, _LOCAL_LR = 0.3, 0.1  # At 16 rounds, without noise.
+_TOLERABLE_NOISE = 0.08  # Noise × classes at which steps are halved.
+_LOCAL_SHARE = 0.25
+
+
+class Settings(Options):
+    """They may come from a server. No value weakens a guarantee, since a site makes its own plan from them."""
+
+    clip_space: Literal["features", "prompt"] = Field(description="Where a unit's gradient is clipped.")
+    rounds: int = Field(ge=1, description="Rounds of training.")
+    shared_rounds: int = Field(ge=0, description="The first rounds, in which the server runs the text tower for all.")
+    rank: int = Field(ge=1, description="The rank of a local prompt's factors.")
+    batch_size: int | None = Field(None, ge=1, description="Units in a round; None for all.")
+    max_grad_norm: float = Field(gt=0, description="The bound on a unit's gradient, in each channel.")
+    centre_share: float = Field(gt=0, lt=1, description="The mean feature's share of the budget.")
+    local_share: float = Field(gt=0, lt=1, description="The local channel's share, in prompt space.")
+    lr: float = Field(gt=0, description="The length of the global prompt's step, over that of the starting prompt.")
+    local_lr: float = Field(gt=0, description="The same for a local prompt.")
+    trust: float = Field(ge=0, le=1, description="What the noise leaves of the global steps.")
+    local_trust: dict[str, float] = Field(description="What it leaves of each site's own.")
+
+    @property
+    def in_features(self) -> bool:
+        return self.clip_space == "features"
+
+    def budget(self, personal: bool) -> list[Request]:
+        if self.in_features:
+            gradient = Request(FEATURE_GRADIENT, self.rounds, self.batch_size, 1 - self.centre_share)
+            return [Request(CENTRE, share=self.centre_share), gradient]
+        channels = [ChannelRequest(GLOBAL, 1 - self.local_share, trusted=True), ChannelRequest(LOCAL, self.local_share)]
+        return [Request(PROMPT_GRADIENT, self.rounds, self.batch_size, channels=tuple(channels[: 1 + personal]))]
+
+
+def decay(step: int, steps: int) -> float:
+    """Level for the first half, then down in a line, so that the last steps' noise doesn't decide the result."""
+    return min(1.0, 2 * (1 - step / steps))
+
+
+def default_settings(federation: Federation, length: int, token_norm: float, width: int) -> Settings:
+    """For a prompt of ``length`` tokens of about ``token_norm``, and features of ``width``."""
+    options, sizes = federation.options, list(federation.units.values())
+    in_features = options.clip_space == "features"
+    rounds = options.rounds or _ROUNDS[options.clip_space]
+    if options.rank is not None and options.rank > length:
+        raise OptionError(
+            f"--rank {options.rank} is above the prompt's length of {length} tokens. "
+            f"Give a --rank of {length} or less, or a larger --prompt-length."
+        )
+
+    def noise(units: Sequence[int]) -> float:
+        """In the mean over these sites, were the whole budget spent at once. A trusted server adds it only once."""
+        multiplier = gaussian_multiplier(options.epsilon, options.delta or default_delta(max(units)))
+        return multiplier * math.sqrt(len(units) if in_features else 1) / sum(units)
+
+    centre_noise = width * noise(sizes) ** 2
+    centre_share = min(max(5 * centre_noise, 0.05), 0.3)
+    # A poorly known centre hides a drift of all scores, so it shortens the steps as a noisy gradient does.
+    centre_trust = CENTRE_NORM**2 / (CENTRE_NORM**2 + centre_noise / centre_share)
+
+    def trust(units: Sequence[int]) -> float:
+        if options.lr is not None:
+            return 1.0
+        return centre_trust / (1 + (noise(units) * len(federation.classes) / _TOLERABLE_NOISE) ** 2)
+
+    lr = options.lr or _LR * min(1.25, math.sqrt(_ROUNDS["features"] / rounds))
+    return Settings(
+        clip_space=options.clip_space,
+        rounds=rounds,
+        shared_rounds=_shared_rounds(federation, rounds),
+        rank=options.rank or min(max(length // 2, 1), 8),
+        batch_size=options.batch_size or (None if in_features else _PAPER_BATCH),
+        max_grad_norm=options.max_grad_norm or (_FEATURE_BOUND if in_features else _PROMPT_BOUND / token_norm),
+        centre_share=centre_share,
+        local_share=_LOCAL_SHARE,
+        lr=lr,
+        local_lr=lr * _LOCAL_LR / _LR,
+        trust=trust(sizes),
+        local_trust={site: trust([units]) for site, units in federation.units.items()},
+    )
+
+
+def _shared_rounds(federation: Federation, rounds: int) -> int:
+    options = federation.options
+    given = options.shared_rounds
+    if options.clip_space == "prompt":
+        if given:
+            raise OptionError("In prompt space every site runs the tower in every round. Leave --shared-rounds out.")
+        return 0
+    if options.method == "promptfl":
+        return rounds
+    if given is not None and given >= rounds:
+        raise OptionError(
+            f"--shared-rounds {given} leaves none of the {rounds} rounds to the local prompts. "
+            "Give fewer, or more --rounds, or use --method promptfl."
+        )
+    return 3 * rounds // 4 if given is None else given

@@ -1,0 +1,157 @@
+"""A site's half: it alone holds images, and keeps its local prompt."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hushtune.data.imageset import ImageSet
+from hushtune.federated.prompts.course import Course, Stage, unpack
+from hushtune.federated.prompts.descent import Descent
+from hushtune.federated.prompts.examples import Examples, offset_gradient
+from hushtune.federated.prompts.levels import Levels
+from hushtune.federated.prompts.local import contrast
+from hushtune.federated.prompts.settings import CENTRE, FEATURE_GRADIENT, GLOBAL, LOCAL, PROMPT_GRADIENT, decay
+from hushtune.federated.protocol import Message
+from hushtune.models.prompting.passes import Pass
+from hushtune.models.prompting.scoring import scores
+from hushtune.privacy.mechanism import ClippedSum, Curator, clip_rows
+from hushtune.training.units import UnitIndex
+
+_OFFSET_LR, _LONGEST_OFFSET_STEP = 8.0, 0.3  # The second, in logits, limits the harm to other sites' classes.
+
+
+class PromptSite:
+    def __init__(self, course: Course, name: str, images: ImageSet, curator: Curator) -> None:
+        self._course, self._name, self._curator = course, name, curator
+        self._bound = course.settings.max_grad_norm if curator.plan.private else math.inf
+        features, labels = course.image_features(images), torch.from_numpy(images.labels)
+        self.examples = Examples(features, labels, UnitIndex(images.units), course.texts.model.scale)
+        self.local, self._descent = course.local_prompt(), Descent()
+        self._offsets = torch.zeros(len(course.federation.classes))
+        self._prompts = course.texts.start[None]
+
+    def reply(self, number: int, request: Message) -> Message:
+        course, stage = self._course, self._course.stage(number)
+        given = unpack(request, course.request_shapes(number))
+        if stage is Stage.CENTRE:
+            sample = self._curator.sample(CENTRE)
+            return Message({"mean": sample.release(self.examples.feature_sum(sample.units))})
+        if stage is Stage.SHARED:
+            return Message({"text_gradient": self._release_at(given["texts"][None], given["centre"])[0]})
+        # Public randomness: the factors decide what is measured, and need no secrecy.
+        seed = hashlib.sha256(repr((course.federation.options.seed, self._name, number)).encode()).digest()[:7]
+        self.local.begin(given["prompt"], torch.Generator().manual_seed(int.from_bytes(seed)))
+        self._prompts = self.local.prompts(given["prompt"])
+        if stage is Stage.FINAL:
+            if course.personal and course.settings.in_features:
+                own = self._levels(given).settle(self._prompts[-1], self.local.columns)
+                self._prompts = torch.cat([self._prompts[:-1], own[None]])
+            return Message()
+        runs = [course.texts.run(prompt) for prompt in self._prompts]
+        settings = course.settings
+        pace = settings.local_trust.get(self._name, 0.0)
+        pace *= decay(course.step(number) - settings.shared_rounds, settings.rounds - settings.shared_rounds)
+        train = self._train_in_features if settings.in_features else self._train_in_prompt
+        tensors, local_gradient = train(given, runs, pace)
+        if local_gradient is not None:
+            step = self._descent.step(self.local.rebuild(local_gradient), pace * settings.local_lr)
+            self.local.value = self.local.value + step
+        return Message(tensors)
+
+    def _levels(self, given: Mapping[str, Tensor], own: bool = True) -> Levels:
+        return Levels(self._course.texts, given["centre"], given["offsets"] + own * self._offsets)
+
+    def _release_at(self, texts: Tensor, centre: Tensor) -> Tensor:
+        """The one way in which gradients leave in feature space. All that follows it is post-processing."""
+        sample = self._curator.sample(FEATURE_GRADIENT)
+        return sample.release(self.examples.clipped_sum(texts, centre, sample.units, self._bound))
+
+    def _train_in_features(
+        self, given: Mapping[str, Tensor], runs: Sequence[Pass], pace: float
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        levels = [self._levels(given, own=run is runs[-1]) for run in runs]
+        texts = torch.stack([wanted.imposed(run.features) for wanted, run in zip(levels, runs, strict=True)])
+        noisy = self._release_at(texts, given["centre"])
+        steering = [wanted.steering(run.features, part) for wanted, run, part in zip(levels, runs, noisy, strict=True)]
+        of_global, at_own = self._contrast(given["prompt"], runs[-1])
+        steering[-1] += at_own
+        gradients = torch.stack([run.pull_back(part[None]) for run, part in zip(runs, steering, strict=True)], 1)
+        shared, local = self.local.split(gradients)
+        of_offsets = offset_gradient(noisy.sum(0), given["centre"])
+        self._offsets = self._offsets - pace * (_OFFSET_LR * of_offsets).clamp(
+            -_LONGEST_OFFSET_STEP, _LONGEST_OFFSET_STEP
+        )
+        return {"gradient": shared[0] + of_global, "offset_gradient": of_offsets}, local[0]
+
+    def _train_in_prompt(
+        self, given: Mapping[str, Tensor], runs: Sequence[Pass], pace: float
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        sample = self._curator.sample(PROMPT_GRADIENT)
+        shared, local = self.prompt_sums(runs, sample.units, self._bound)
+        tensors = {"sum": sample.entrust(shared, GLOBAL)}
+        if not self._course.personal:
+            return tensors, None
+        local_gradient = sample.release(local, LOCAL)
+        if self._course.contrastive:
+            of_global, at_own = self._contrast(given["prompt"], runs[-1])
+            through_own, of_local = self.local.split(runs[-1].pull_back(at_own[None])[:, None])
+            tensors["gradient"], local_gradient = of_global + through_own[0], local_gradient + of_local[0]
+        return tensors, local_gradient
+
+    def prompt_sums(self, runs: Sequence[Pass], units: Tensor, bound: float) -> tuple[ClippedSum, ClippedSum]:
+        """The units' exact gradients of the global prompt and of the local factors, each clipped to ``bound``.
+
+        A unit takes a backward pass of its own, so it can't reach another unit's vector.
+        """
+        start, scale = self._course.texts.start, self._course.texts.model.scale
+        totals = [nothing.sum(0) for nothing in self.local.split(start.new_zeros((0, len(runs), *start.shape)))]
+        for block in self.examples.unit_gradients(torch.stack([run.features for run in runs]), units):
+            if bound == math.inf:  # Nothing is clipped, so one pass serves all.
+                block = clip_rows(block, bound).vector[None]
+            gradients = torch.stack([run.pull_back(scale * block[:, place]) for place, run in enumerate(runs)], 1)
+            for total, rows in zip(totals, self.local.split(gradients), strict=True):
+                total += clip_rows(rows, bound).vector
+        return ClippedSum(totals[0], bound), ClippedSum(totals[1], bound)
+
+    def _contrast(self, shared: Tensor, own: Pass) -> tuple[Tensor, Tensor]:
+        """FedPGP's public loss: its gradient at the global prompt, and at the site's own text features."""
+        if not self._course.contrastive:
+            return torch.zeros_like(shared), torch.zeros_like(own.features)
+        run = self._course.texts.run(shared)
+        at_global, at_own = contrast(run.features, own.features, self._course.texts.zero_shot)
+        return run.pull_back(at_global[None])[0], at_own
+
+    def result(self) -> Message:
+        return Message({"prompt": self._prompts})
+
+    def logits(self, images: ImageSet) -> Tensor:
+        texts = self._course.texts
+        return texts.model.scale * scores(self._course.image_features(images), texts.exact_each(self._prompts))
+
+    def evaluate(self, own: ImageSet, others: Sequence[ImageSet]) -> dict[str, Any]:
+        course = self._course
+        written = course.texts.zero_shot[None]
+        scorers = {
+            "accuracy": (course.image_features, course.texts.exact_each(self._prompts)),
+            "zero_shot_accuracy": (course.pooled_features, written),
+        } | ({"patch_zero_shot_accuracy": (course.image_features, written)} if course.transport else {})
+        figures: dict[str, Any] = {"test_images": len(own)}
+        for prefix, sets in (("", [own]), ("neighbor_", others)):
+            count = sum(map(len, sets))
+            for key, (features, texts) in scorers.items():
+                right = sum(int((scores(features(s), texts).argmax(1).numpy() == s.labels).sum()) for s in sets)
+                figures[prefix + key] = right / count if count else None
+        return {"local_accuracy": figures["accuracy"], **figures}
+
+    def state(self) -> dict[str, Any]:
+        state = {"local": self.local.state(), "descent": self._descent.state()}
+        return state | {"offsets": self._offsets, "prompts": self._prompts}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.local.restore(state["local"])
+        self._descent.restore(state["descent"])
+        self._offsets, self._prompts = state["offsets"], state["prompts"]
