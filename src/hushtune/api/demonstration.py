@@ -10,6 +10,7 @@ from hushtune.data import load_data
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.runs.release import Run
 
+IMAGE_SIZE = 112
 _EXAMPLES = 5
 
 
@@ -21,7 +22,12 @@ def demo(out: Path) -> tuple[Run, Path]:
         console.note(f"{out} is taken, so this run goes to {free}.")
     with resources.as_file(resources.files("hushtune") / "demo_data") as folder:
         options = FinetuneOptions(
-            epsilon=1.0, out=free, tune="lp", image_size=112, classes=folder / "classes.txt", dataset="hushtune-demo"
+            epsilon=1.0,
+            out=free,
+            tune="lp",
+            image_size=IMAGE_SIZE,
+            classes=folder / "classes.txt",
+            dataset="hushtune-demo",
         )
         console.note("Probing DINOv2-small on a slice of Fashion-MNIST at epsilon 1. The first run downloads 88 MB.")
         data = load_data(folder / "fashion.npz", options)

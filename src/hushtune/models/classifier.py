@@ -12,14 +12,11 @@ _ATTENTION_LAYERS = ("q_proj", "v_proj", "query", "value", "qkv")
 
 
 class Classifier(nn.Module):
-    """Logits are head(transform(backbone(pixels))). The head starts Gaussian, and all stays in eval mode.
+    """Logits are head(transform(backbone(pixels))). The head starts Gaussian, and all stays in eval mode."""
 
-    With ``bfloat16`` the backbone's forward pass is autocast. Weights, clipping and noise stay in float32.
-    """
-
-    def __init__(self, backbone: Backbone, classes: int, seed: int = 0, bfloat16: bool = False) -> None:
+    def __init__(self, backbone: Backbone, classes: int, seed: int = 0) -> None:
         super().__init__()
-        self.backbone, self.bfloat16 = backbone, bfloat16
+        self.backbone = backbone
         self.transform: Callable[[torch.Tensor], torch.Tensor] = lambda features: features
         self.head = nn.utils.skip_init(nn.Linear, backbone.width, classes)
         generator = torch.Generator().manual_seed(seed)
@@ -28,9 +25,7 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
-            features = self.backbone(pixels)
-        return self.head(self.transform(features.to(self.head.weight.dtype)))
+        return self.head(self.transform(self.backbone(pixels)))
 
     def unfreeze(self, lora_rank: int | None = None, seed: int = 0) -> None:
         """Let the whole backbone train or, with a rank, new low-rank adapters in it."""

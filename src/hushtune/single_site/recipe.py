@@ -17,19 +17,23 @@ BACKBONE = "backbone"
 _SMALL_NETWORK = 1_000_000  # Parameters. A user's module below this is taken to train from scratch.
 _DRIFT_PER_SIGNAL = 0.03
 _MOST_DRIFT = {"pretrained": 0.05, "lora": 0.5, "scratch": 2.0}
+_MOST_RELATIVE_LR = 0.05
+_HEAD_LOGIT_NOISE = {"fresh": 1.5, "probed": 0.1}
 _ENOUGH_SIGNAL = 20.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
 
 
 @dataclass(frozen=True)
 class BackboneSettings:
-    """Adam's settings. With no ``lr``, noise alone would move each tensor by ``drift`` times its own scale."""
+    """Adam's step size is ``lr``. Failing that it is ``relative_lr`` times each tensor's own scale, and for the
+    head ``head_lr`` over the features' norm."""
 
     steps: int
     batch_size: int
     max_grad_norm: float
     lora_rank: int | None
-    drift: float
+    relative_lr: float
+    head_lr: float
     lr: float | None
 
 
@@ -85,7 +89,6 @@ def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, clas
     if size == 0:
         raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
     rank = options.lora_rank if tune.endswith("lora") else None
-    signal = _signal(noise, trainable_size(backbone, rank))
     share, probe = 0.0, None
     if tune.startswith("lp-"):
         share = options.lp_share or probe_share(noise, classes)
@@ -94,10 +97,16 @@ def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, clas
     # Without noise, many small steps learn most. With it, a few large ones do as well and cost less.
     wanted = (20 * epochs if scratch else 10 * epochs) if noise else math.inf
     batch_size = min(options.batch_size or min(max(round(units * epochs / wanted), 64), 1024), units)
-    most = _MOST_DRIFT["lora" if rank else "scratch" if scratch else "pretrained"]
-    drift = min(_DRIFT_PER_SIGNAL * signal * math.sqrt(1 - share), most)
     steps = math.ceil(epochs * units / batch_size)
-    settings = BackboneSettings(steps, batch_size, options.max_grad_norm or 1.0, rank, drift, options.lr)
+    # Under noise Adam moves a weight by about lr·√steps. The weaker the signal, the less such drift is worth.
+    walk, noise = math.sqrt(max(steps, 10)), noise / math.sqrt(1 - share)
+    most = _MOST_DRIFT["lora" if rank else "scratch" if scratch else "pretrained"]
+    drift = min(_DRIFT_PER_SIGNAL * _signal(noise, trainable_size(backbone, rank)), most)
+    # Where the signal shows through, a row's weights all move one way, and their logit √width times as far.
+    agreement = min(1.0, _signal(noise * walk, classes * backbone.width))
+    head_lr = min(_HEAD_LOGIT_NOISE["probed" if probe else "fresh"] / walk, 1 / (agreement * math.sqrt(backbone.width)))
+    relative_lr = min(drift / walk, _MOST_RELATIVE_LR)
+    settings = BackboneSettings(steps, batch_size, options.max_grad_norm or 1.0, rank, relative_lr, head_lr, options.lr)
     return Recipe(tune, reason, share, probe, settings)
 
 

@@ -22,7 +22,6 @@ from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
-_HEAD_LOGIT_NOISE = {"fresh": 1.5, "probed": 0.1}
 
 
 class Watcher(Protocol):
@@ -74,16 +73,15 @@ class FineTuning:
             self.clipper.preflight(torch.zeros(1, *self.encoder.input_shape), torch.zeros(1, dtype=torch.int64))
 
     def _groups(self, settings: BackboneSettings) -> Iterator[dict[str, Any]]:
-        """Under noise Adam moves a weight by about lr·√steps, so that is set against each tensor's own scale."""
-        walk = math.sqrt(max(settings.steps, 10))
+        """A tensor that starts at zero, and any vector, takes the usual scale at most."""
         tensors = [parameter for parameter in self.model.backbone.parameters() if parameter.requires_grad]
         scales = [float(tensor.detach().square().mean().sqrt()) for tensor in tensors]
         usual = float(torch.tensor([scale for scale in scales if scale > 0] or [0.02]).median())
         for tensor, scale in zip(tensors, scales, strict=True):
             scale = scale if tensor.dim() > 1 and scale > 0 else min(scale, usual) or usual
-            yield {"params": [tensor], "lr": settings.lr or settings.drift * scale / walk}
-        head = _HEAD_LOGIT_NOISE["probed"] if self.recipe.probe else _HEAD_LOGIT_NOISE["fresh"] * self.guess.gain
-        yield {"params": list(self.model.head.parameters()), "lr": settings.lr or min(head / walk, 0.03)}
+            yield {"params": [tensor], "lr": settings.lr or settings.relative_lr * scale}
+        gain = 1.0 if self.recipe.probe else self.guess.gain  # The probe's transform leaves features a norm of 1.
+        yield {"params": list(self.model.head.parameters()), "lr": settings.lr or settings.head_lr * gain}
 
     def fit(
         self,
