@@ -1,6 +1,5 @@
 """``hushtune.simulate``: deal the data to sites, run a federated method, and write the run."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hushtune import console
-from hushtune.data import Data, load_data
+from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.errors import OptionError
 from hushtune.federated import metrics as figures
 from hushtune.federated import registry
@@ -28,9 +27,7 @@ def simulate(data: Any, **keywords: Any) -> Run:
 
     ``data`` and ``test`` may be paths or map-style Datasets, and ``model`` may be an ``nn.Module``.
     """
-    model = keywords.pop("model") if isinstance(keywords.get("model"), nn.Module) else None
-    test = None if isinstance(keywords.get("test"), str | os.PathLike) else keywords.pop("test", None)
-    options = SimulateOptions.build(**keywords)
+    options, model, test = split_keywords(SimulateOptions, keywords)
     check_out(options.out, options.resume)
     return prepare(data, options, model, test).run()
 
@@ -78,12 +75,10 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
     """``data`` may be a ``Data`` that is loaded already. ``model`` and ``test`` stand in for those options."""
     registry.check_name(options.method)
     partition = Partition.parse(options.partition, options.sites, options.group_column)
-    loaded = data if isinstance(data, Data) else load_data(data, options, options.test if test is None else test)
+    loaded = read_data(data, options, test)
     train = loaded.train
     sites = partition.deal(train, loaded.test, options.seed)
-    fed_tensors = model is not None and hasattr(train.source, "tensor")
-    input_shape = tuple(train.source.tensor(int(train.rows[0])).shape) if fed_tensors else None  # type: ignore[attr-defined]
-    federation = sites.federation(options, loaded.named_classes, input_shape)
+    federation = sites.federation(options, loaded.named_classes, tensor_shape(loaded, model))
     twin = _twin(options, federation)
     method = registry.build_method(federation, model=model)
     plans = make_plans(method)
@@ -91,7 +86,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
     proposal = Proposal(
         "simulate",
         options,
-        options.dataset or loaded.name or f"in-memory:{fingerprints['data'][:16]}",
+        ledger_name(loaded, options),
         train.unit_column,
         fingerprints,
         plans,

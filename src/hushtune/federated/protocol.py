@@ -73,6 +73,9 @@ class SiteHalf(Half, Protocol):
     def result(self) -> Message:
         """After the last round: this site's own model. It is covered by the guarantee."""
 
+    def logits(self, images: ImageSet) -> torch.Tensor:
+        """After the last round: images × classes under this site's model, with images read as in training."""
+
     def evaluate(self, own: ImageSet, others: Sequence[ImageSet]) -> dict[str, Any]:
         """Private figures, with ``accuracy``, on its own test images and, in a simulation, the other sites'."""
 

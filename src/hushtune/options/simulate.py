@@ -38,7 +38,7 @@ class MethodOptions(PromptOptions):
     rounds: int | None = Field(None, ge=1, le=100_000, description="Rounds of training. Default: the method's own.")
     local_epochs: int = Field(1, ge=1, le=10_000, description="A site's passes over its data in a round.")
     tune: Literal["lp", "lora", "fft"] | None = Field(
-        None, description="What a clustered method trains. Default: lp, or fft for cnn."
+        None, description="What a clustered method trains. Default: lp, or fft for cnn or a small module."
     )
     clusters: int | Literal["auto"] = Field("auto", description="The number of clusters, or auto.")
     cluster_rule: Literal["noise", "mss"] = Field(

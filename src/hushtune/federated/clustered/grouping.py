@@ -140,7 +140,8 @@ class RcDpfl(FedAvg):
         noise = np.array([plan.deviation(FIRST, bound) for plan in sites]) / np.sqrt(steps)
         rates, units = np.array([(plan[FIRST].sample_rate, plan.units) for plan in sites]).T
         sampling = bound**2 / units * (1 + (1 - rates) / (rates * steps))
-        return mixture.above_noise(gram, dimensions, noise, sampling, clusters, options.seed)
+        classes = len(self.federation.classes)
+        return mixture.above_noise(gram, dimensions, noise, sampling, classes, clusters, options.seed)
 
     def next(self, outcome: Outcome, grouped: Assignment, randomness: Randomness) -> Assignment:
         memory = self.memory

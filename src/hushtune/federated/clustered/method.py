@@ -9,7 +9,7 @@ from torch import nn
 
 from hushtune.data.imageset import ImageSet
 from hushtune.federated.clustered.grouping import GROUPINGS, FedAvg
-from hushtune.federated.clustered.network_task import NetworkTask
+from hushtune.federated.clustered.network_task import NetworkTask, from_scratch
 from hushtune.federated.clustered.probe_task import ProbeTask
 from hushtune.federated.clustered.server import ClusteredServer
 from hushtune.federated.clustered.settings import choose_settings
@@ -35,7 +35,7 @@ def make_task(federation: Federation, model: nn.Module | None = None) -> Task:
     options, device = federation.options, choose_device(federation.options.device)
     source = options.model if model is None else model
     backbone = load_backbone(source, options.revision, options.image_size, options.seed, federation.input_shape)
-    tune = options.tune or ("fft" if backbone.kind == "cnn" else "lp")
+    tune = options.tune or ("fft" if from_scratch(backbone) else "lp")
     if tune == "lp":
         return ProbeTask(backbone, federation.classes, device, options.precision)
     return NetworkTask(

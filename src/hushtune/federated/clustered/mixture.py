@@ -21,7 +21,6 @@ Array = NDArray[np.float64]
 _NUMBERS_AT_ONCE = 1 << 23
 _MOST_ITERATIONS = 200
 _MOST_BY_SEPARATION = 8
-_SAMPLING_SHARE = 0.25  # Of a unit's squared bound, the most that one direction is taken to hold.
 
 
 def gram_matrix(vectors: Sequence[torch.Tensor]) -> Array:
@@ -137,28 +136,39 @@ def by_separation(points: Array, dimensions: int, clusters: int | None = None, s
 
 
 def above_noise(
-    gram: Array, dimensions: int, noise: Array, sampling: Array, clusters: int | None = None, seed: int = 0
+    gram: Array,
+    dimensions: int,
+    noise: Array,
+    sampling: Array,
+    classes: int,
+    clusters: int | None = None,
+    seed: int = 0,
 ) -> Clustering:
     """Count the directions in which the vectors differ by more than noise can, then choose by BIC in those.
 
     Vector i has noise of deviation ``noise[i]`` in each coordinate, and a sampling error whose expected
-    squared norm is ``sampling[i]`` at most.
+    squared norm is ``sampling[i]`` at most. Chance in a site's mix of classes can put about 1/(classes − 1)
+    of that into one direction.
     """
-    count = len(gram)
+    count, share = len(gram), max(0.1, 1 / max(1, classes - 1))
     noise = np.maximum(noise, 1e-3 * np.sqrt(sampling / dimensions))  # Without privacy, sampling error is all.
     values, vectors = _spectrum(_centred(gram, noise**-2) / np.outer(noise, noise))
     errors = sampling / noise**2
-    # With few sites, the largest error alone outweighs what all of them can have in common.
-    allowance = max(_SAMPLING_SHARE * errors.sum(), 3 * errors.max())
-    edge = (math.sqrt(dimensions) + math.sqrt(count) + 2) ** 2 + allowance
+    allowance = max(
+        errors.sum() / 4,
+        3 * errors.max(),  # With few sites, one site's own error outweighs what they have in common.
+        share * (math.sqrt(errors.sum()) + 2 * math.sqrt(errors.max())) ** 2,  # With few classes.
+    )
+    edge, soft_edge = ((math.sqrt(dimensions) + math.sqrt(count) + room) ** 2 + allowance for room in (2, 1))
     directions = int((values > edge).sum())
+    # Once groups are certain, BIC may also look in directions that are only likely.
+    width = max(1, int((values > soft_edge).sum()), (clusters or 1) - 1)
 
     # A direction found among noisy vectors leans toward their noise. This scale undoes that, so that point i
     # has the deviation noise[i] in every coordinate.
     scales = (values - dimensions).clip(min=1) / np.sqrt(values.clip(min=1))
-    points = (noise[:, None] * vectors * scales)[:, : max(2, directions, (clusters or 1) - 1)]
-    used = points[:, : max(1, directions, (clusters or 1) - 1)]
-    least = noise**2 + _SAMPLING_SHARE * sampling
+    points = (noise[:, None] * vectors * scales)[:, : max(2, width)]
+    used, least = points[:, :width], noise**2 + share * sampling
 
     mixtures: list[Mixture] = []
     for size in [clusters] if clusters else range(directions + 1, count + 1) if directions else [1]:

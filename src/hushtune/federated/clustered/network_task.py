@@ -9,7 +9,7 @@ import torch
 
 from hushtune.clipping import Clipper
 from hushtune.data.imageset import ImageSet
-from hushtune.federated.clustered.settings import Family
+from hushtune.federated.clustered.settings import FEATURE_NORMS, Family
 from hushtune.federated.clustered.task import SiteModels
 from hushtune.models.backbone import Backbone, hash_weights
 from hushtune.models.classifier import Classifier, cross_entropy
@@ -21,6 +21,12 @@ from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
 _KEPT_BYTES = 1 << 30  # Of fitted pictures, over all sites in the process. The others are decoded at each use.
+_SMALL_NETWORK = 1_000_000  # Parameters. A user's module below this is taken to train from scratch.
+
+
+def from_scratch(backbone: Backbone) -> bool:
+    size = sum(parameter.numel() for parameter in backbone.parameters())
+    return backbone.kind == "cnn" or (backbone.kind == "module" and 0 < size < _SMALL_NETWORK)
 
 
 class NetworkTask:
@@ -30,12 +36,17 @@ class NetworkTask:
         self, backbone: Backbone, classes: Sequence[str], device: torch.device, lora_rank: int | None, seed: int
     ) -> None:
         self.backbone, self.classes, self.device, self.width = backbone, classes, device, backbone.width
-        self.family: Family = "lora" if lora_rank else "fft" if backbone.kind == "transformers" else "cnn"
+        self.family: Family = "lora" if lora_rank else "cnn" if from_scratch(backbone) else "fft"
         self.classifier = Classifier(backbone, len(classes), seed)
         self.classifier.unfreeze(lora_rank, seed)
         self.fingerprint = hash_weights(self.classifier, repr(backbone.preprocess))
         self.classifier.to(device)
         self.encoder = Encoder.of(backbone, device, cached=False)
+        self._gain = 1.0
+        if self.family in FEATURE_NORMS:
+            self._gain = FEATURE_NORMS[self.family] * FeatureTransform.first_guess(self.encoder.synthetic_features).gain
+            self.classifier.transform = lambda features: features * self._gain
+            self.classifier.head.weight.data.zero_()  # A random head would misdirect the first gradients.
         self._clippers: dict[float, Clipper] = {}
         self._parameters = list(self.clipper(math.inf).parameters.values())
         self._sizes = [parameter.numel() for parameter in self._parameters]
@@ -71,7 +82,8 @@ class NetworkTask:
         for number, name in names.items():
             self.load(models[number])
             (folder / name).mkdir()
-            descriptions[name] = export_model(self.backbone, head.weight, head.bias, self.classes, folder / name)
+            weight, bias = head.weight.detach() * self._gain, head.bias.detach()
+            descriptions[name] = export_model(self.backbone, weight, bias, self.classes, folder / name)
         return {number: {"model": name, "head": None} for number, name in names.items()}, descriptions
 
 
@@ -116,7 +128,7 @@ class NetworkLearner:
         logits = torch.cat([self._forward(self._load(part)[0]) for part in self._batches(self._images)])
         return self._units.means(cross_entropy(logits, self._labels))
 
-    def logits(self, weights: torch.Tensor, images: ImageSet) -> torch.Tensor:
+    def logits(self, weights: torch.Tensor, images: ImageSet, training: bool) -> torch.Tensor:
         self._task.load(weights)
-        inputs = self._task.encoder.inputs
+        inputs = self._inputs if training else self._task.encoder.inputs
         return torch.cat([self._forward(inputs(images, part.tolist())) for part in self._batches(images)])

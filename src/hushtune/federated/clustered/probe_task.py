@@ -88,7 +88,7 @@ class ProbeLearner:
         return self._raw
 
     def measure(self, stage: str, transform: FeatureTransform) -> torch.Tensor:
-        features = self._features() if self._units.single else self._units.means(self._features())
+        features = self._features() if self._units.in_order else self._units.means(self._features())
         return measure(stage, transform, features, self._curator)
 
     def adopt(self, transform: FeatureTransform) -> None:
@@ -103,6 +103,6 @@ class ProbeLearner:
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:
         return self._units.means(cross_entropy(self._data.rows @ self._task.head(weights).T, self._data.labels))
 
-    def logits(self, weights: torch.Tensor, images: ImageSet) -> torch.Tensor:
+    def logits(self, weights: torch.Tensor, images: ImageSet, training: bool) -> torch.Tensor:
         weight, bias = self._transform.fold(*weight_and_bias(self._task.head(weights)))
-        return self._task.features(images, training=False) @ weight.T + bias
+        return self._task.features(images, training) @ weight.T + bias

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hushtune.federated.messages import MessageError
 from hushtune.federated.protocol import Message
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
-from hushtune.training.transform import BOUNDS, refine
+from hushtune.training.transform import BOUNDS, FeatureTransform, refine
 
 
 class ClusteredServer:
@@ -46,7 +46,7 @@ class ClusteredServer:
         """For the sites of each cluster."""
         if training_round == self._settings.rounds:
             return [Message({"model": model}, {"cluster": i}) for i, model in enumerate(self._models)]
-        sizes = self._step_sizes(self._assignment, training_round)
+        sizes = self._step_sizes()
         if (settled := self._grouping.choice(training_round)) is not None:
             tensors, fields = {"models": torch.stack(self._models)}, {"step_sizes": sizes, "settled": settled}
             return [Message(tensors, {"cluster": i, **fields}) for i in range(len(sizes))]
@@ -69,15 +69,18 @@ class ClusteredServer:
 
     def _step_size(self, sites: tuple[str, ...]) -> float:
         if sites not in self._known_sizes:
-            self._known_sizes[sites] = self._settings.step_size([self._plans[site] for site in sites])
+            self._known_sizes[sites] = self._settings.step_size(*self._problem(sites))
         return self._known_sizes[sites]
 
-    def _step_sizes(self, assignment: Assignment, training_round: int) -> list[float]:
-        members, settings = _members(assignment), self._settings
-        decay = 1 - settings.decay * training_round / settings.rounds if settings.lr is None else 1.0
-        alone = [next(iter(assignment))]  # Whoever moves to an empty cluster trains there alone.
-        clusters = range(max(len(self._models), max(members) + 1))
-        return [decay * self._step_size(tuple(members.get(cluster, alone))) for cluster in clusters]
+    def _problem(self, sites: Sequence[str]) -> tuple[list[Plan], int, float]:
+        """What the rules for step sizes go by. A network's curvature isn't measured, so it gets the default."""
+        curvature = (transform_in(self._transform) or FeatureTransform).curvature
+        return [self._plans[site] for site in sites], len(self._models[0]), curvature
+
+    def _step_sizes(self) -> list[float]:
+        members = _members(self._assignment)
+        alone = [next(iter(self._plans))]  # Whoever moves to an empty cluster trains there alone.
+        return [self._step_size(tuple(members.get(cluster, alone))) for cluster in range(len(self._models))]
 
     def absorb(self, number: int, replies: Mapping[str, Message]) -> None:
         training_round = number - len(self._stages)
@@ -108,7 +111,7 @@ class ClusteredServer:
                 trained[site] = reply.fields.get("cluster", -1)
                 if type(trained[site]) is not int or not 0 <= trained[site] < len(self._models):
                     raise MessageError(f"The reply of '{site}' names no cluster. Run one version of hushtune.")
-        sizes = self._step_sizes(self._assignment, training_round)
+        sizes = self._step_sizes()
         outcome = Outcome(training_round, trained, updates, sizes, self._models)
         grouped = self._grouping.regroup(outcome, self._plans)
         count = max(max(grouped.values()) + 1, self._grouping.memory.get("clusters", 1))
@@ -116,13 +119,10 @@ class ClusteredServer:
         for cluster, sites in _members({site: grouped[site] for site in updates}).items():
             gain = 1.0
             if self._settings.mechanism(training_round) == FIRST:  # Its step size was chosen before the clusters.
-                gain = self._first_gain() * self._step_size(tuple(sites)) / sizes[0]
+                gain = self._settings.first_step_size(*self._problem(sites)) / sizes[0]
             models[cluster] = self._mean(sites, outcome, gain)
         self._models, self._assignment = models, self._grouping.next(outcome, grouped, self._randomness)
         self._history.append(list(grouped.values()))
-
-    def _first_gain(self) -> float:
-        return self._settings.first_gain if self._settings.first_batch_size is None else 1.0
 
     def _mean(self, sites: list[str], outcome: Outcome, gain: float) -> torch.Tensor:
         """The sites' trained models, weighted by their N."""
@@ -143,7 +143,7 @@ class ClusteredServer:
         return {
             "assignment": dict(self._assignment),
             "history": self._history,
-            "step_sizes": self._step_sizes(self._assignment, 0),
+            "step_sizes": self._step_sizes(),
             "first_round": self._grouping.memory or None,
         }
 

@@ -98,8 +98,12 @@ class ClusteredSite:
         assert self._final is not None
         return Message({**self._final.tensors, **self._transform}, self._final.fields)
 
+    def logits(self, images: ImageSet) -> torch.Tensor:
+        return self._learner.logits(self.result().tensors["model"], images, training=True)
+
     def evaluate(self, own: ImageSet, others: Sequence[ImageSet]) -> dict[str, Any]:
-        logits, labels = self._learner.logits(self.result().tensors["model"], own), torch.from_numpy(own.labels)
+        logits = self._learner.logits(self.result().tensors["model"], own, training=False)
+        labels = torch.from_numpy(own.labels)
         return {
             "accuracy": float((logits.argmax(1) == labels).double().mean()),
             "loss": float(cross_entropy(logits, labels).mean()),

@@ -28,8 +28,8 @@ class Learner(Protocol):
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:
         """Each unit's mean loss, which depends on that unit alone. It is private."""
 
-    def logits(self, weights: torch.Tensor, images: ImageSet) -> torch.Tensor:
-        """For test images."""
+    def logits(self, weights: torch.Tensor, images: ImageSet, training: bool) -> torch.Tensor:
+        """With images read as ``training`` reads them, or else exactly as prediction does."""
 
 
 class Task(Protocol):

@@ -1,0 +1,69 @@
+"""All seven clustered methods on DINOv2-small features, with default settings.
+
+python benchmarks/clustering.py rotate FASHION_MNIST
+python benchmarks/clustering.py flip FASHION_MNIST
+python benchmarks/clustering.py office OFFICE_CALTECH10
+"""
+
+import argparse
+import math
+from pathlib import Path
+from statistics import fmean, stdev
+
+from clustering_common import (
+    RememberingProbe,
+    fashion_sites,
+    finish,
+    header,
+    office_domains,
+    office_sites,
+    percent,
+    read,
+    row,
+    start,
+)
+
+from hushtune import console
+from hushtune.federated.clustered.grouping import GROUPINGS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("setup", choices=["rotate", "flip", "office"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3, 10])
+    parser.add_argument("--method", nargs="+", default=list(GROUPINGS))
+    given = parser.parse_args()
+    if given.setup == "office":
+        domains = office_domains(given.data)
+        deals = [office_sites(domains, seed) for seed in range(given.seeds)]
+    elif given.setup == "flip":
+        data = read(given.data)
+        deals = [fashion_sites(data, "flip", seed) for seed in range(given.seeds)]
+    else:  # Another deal would turn other images, and need their features.
+        deals = [fashion_sites(read(given.data), "rotate")] * given.seeds
+    task = RememberingProbe(next(iter(deals[0].train.values())).classes)
+    header("ε", "method", "mean", "standard error", "minority", "worst site", "clusters", "agreement")
+    for epsilon in given.epsilon:
+        for method in given.method:
+            runs = [
+                finish(start(sites, task, epsilon=epsilon, method=method, seed=seed), sites)
+                for seed, sites in enumerate(deals)
+            ]
+            means = [run["accuracy"] for run in runs]
+            row(
+                f"{epsilon:g}",
+                method,
+                percent(means),
+                f"{100 * stdev(means) / math.sqrt(len(means)):.1f}" if len(means) > 1 else "–",
+                percent(run["minority_accuracy"] for run in runs) if "minority_accuracy" in runs[0] else "–",
+                percent(run["worst_accuracy"] for run in runs),
+                f"{fmean(run['clusters'] for run in runs):.1f}",
+                f"{fmean(run['cluster_agreement'] for run in runs):.2f}",
+            )
+
+
+if __name__ == "__main__":
+    with console.quiet():
+        main()
