@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -34,7 +35,7 @@ pytest.importorskip("nvflare")
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.xdist_group("flare")
 
-PATIENCE = 400
+PATIENCE = float(os.environ.get("HUSHTUNE_TEST_PATIENCE", 400))  # Seconds, for a loaded machine.
 # A server whose owner has taken our checks out of it, so that only the sites' own are left.
 LENIENT_SERVER = """
 import sys, time

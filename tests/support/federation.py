@@ -80,15 +80,12 @@ def simulated(world, out, options, seed):
 
 
 def weights_of(run, site):
-    """All of one site's tensors, as a sorted list of their bytes: files are named by what else a run holds."""
+    """The bytes of each of one site's tensors."""
     folder = find_weights(run)
     place = json.loads((folder / "hushtune.json").read_text())["sites"][site]
-    if "model" in place and (folder / place["model"]).is_dir():
-        folder = folder / place["model"]
-    tensors = [item for path in folder.glob("*.safetensors") for item in load_tensors(path)[0].items()]
-    own = [tensor for name, tensor in tensors if not any(other in name for other in SITES if other != site)]
-    assert own
-    return sorted(tensor.numpy().tobytes() for tensor in own)
+    tensors, _ = load_tensors(folder / (place.get("file") or f"{place['model']}/model.safetensors"))
+    assert tensors and not place.get("head")
+    return {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
 
 def found_in(folder, needle):

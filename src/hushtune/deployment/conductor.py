@@ -200,8 +200,10 @@ class Conductor:
 
         def transport(number: int, requests: Mapping[str, Message]) -> dict[str, Message]:
             def read(site: str, head: dict[str, Any], body: bytes) -> Message:
-                reply = messages.decode(body)
-                messages.check(reply, method.reply_shapes(number))
+                reply, shapes = messages.decode(body), method.reply_shapes(number)
+                messages.check(reply, shapes)
+                if reply.tensors.keys() != shapes.keys():
+                    raise Refusal(Code.MALFORMED, "")
                 return reply
 
             head = {"verb": "round", "terms": terms.model_dump(), "number": number}

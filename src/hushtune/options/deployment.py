@@ -84,6 +84,12 @@ class FederationFile(FileOptions):
     port: int = Field(8002, ge=1, le=65535, description="The server's one TCP port.")
     sites: SiteNames = Field(description="The sites' names.")
 
+    @model_validator(mode="after")
+    def _server_is_no_site(self) -> Self:
+        if self.server.lower() in map(str.lower, self.sites):
+            raise ValueError(f"A site can't have the server's name, {self.server}. Rename the site.")
+        return self
+
 
 class SitePolicy(FileOptions, DataOptions):
     """All that a site decides. No job can change any of it."""
