@@ -210,3 +210,39 @@ def test_another_image_size_gets_its_own_preflight():
     for side in (4, 6, 4):
         batch = torch.randn(6, 2, side, side).double(), examples()[1]
         assert_equal_sums(clipper(*batch), loop(model, batch, 0.1))
+
+
+def test_batch_statistic_that_only_real_data_sets_off():
+    model = Custom(lambda m, x: m.f(x / x.abs().max().clamp(min=1)), f=nn.Linear(4, 3)).double()
+    batch = 10 * torch.randn(6, 4).double(), examples()[1]
+    assert_equal_sums(Clipper(model, cross_entropy, 0.1)(*batch), loop(model, batch, 0.1))
+
+
+def test_view_that_minds_the_layout_only_in_large_batches():
+    model = Custom(lambda m, x: m.f(x).view(len(x), -1), f=nn.Conv2d(2, 16, 3)).double()
+    batch = examples(12)
+    assert_equal_sums(Clipper(model, cross_entropy, 0.1)(*batch), loop(model, batch, 0.1))
+
+
+def test_compiled_model_runs_eagerly():
+    model, batch = network(), examples()
+    clipper = Clipper(torch.compile(model, backend="eager"), cross_entropy, 0.1)
+    found = {name.removeprefix("_orig_mod."): value for name, value in clipper(*batch).items()}
+    assert_equal_sums(found, loop(model, batch, 0.1))
+    assert clipper.slow_reason is None
+
+
+@pytest.mark.parametrize("interface", ["old", "new"])
+def test_reduced_matmul_precision_never_reaches_the_clipping(interface):
+    clipper = Clipper(nn.Linear(256, 256, bias=False), lambda output, targets: output.square().sum((1, 2)))
+    tokens = torch.zeros(2, 32, 256)
+    tokens[0] = 1.003
+    try:
+        if interface == "old":
+            torch.set_float32_matmul_precision("medium")
+        elif hasattr(torch.backends.mkldnn, "matmul"):
+            torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+        assert norm(clipper(tokens, None)) == pytest.approx(1, rel=1e-5)
+        assert interface == "new" or torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -8,6 +8,7 @@ import torch
 from support.clipping import Custom, assert_equal_sums, clip_and_sum, cross_entropy, norm, unit_gradients
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from hushtune import Clipper, HushtuneError
 from hushtune.clipping.gradients import Outer
@@ -179,3 +180,14 @@ def test_model_that_cannot_run_is_explained():
 def test_model_with_nothing_to_train():
     with pytest.raises(HushtuneError, match="no trainable parameters"):
         Clipper(nn.Linear(4, 3).requires_grad_(False), cross_entropy)
+
+
+def test_model_without_a_usable_gradient_is_explained():
+    model = around_linear(lambda m, x: checkpoint(m.g, m.f(x), use_reentrant=True), g=nn.Linear(3, 3))
+    with pytest.raises(HushtuneError, match="use_reentrant"):
+        Clipper(model, cross_entropy)(*batch())
+
+
+def test_wrapped_model_is_refused():
+    with pytest.raises(HushtuneError, match="DataParallel"):
+        Clipper(nn.DataParallel(nn.Linear(4, 3)), cross_entropy)

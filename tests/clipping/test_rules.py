@@ -101,6 +101,7 @@ OTHERS = {
         [3, 5],
     ),
     "repeated": (lambda: Custom(lambda m, x: m.a.repeat(len(x), 3, 1) * x, a=(5,)), [3, 5]),
+    "cast like the input": (lambda: Custom(lambda m, x: x * m.a.type_as(x) + x.new_ones(5), a=(5,)), [5]),
     "unused": (lambda: Custom(lambda m, x: x * m.a, a=(5,), mask_token=(1, 5)), [5]),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), [3, 5]),
     "encoder layer": (lambda: nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), [3, 4]),

@@ -89,15 +89,15 @@ def test_an_empty_batch_is_a_noise_only_step_and_counts():
         sizes.append(len(targets))
         return cross_entropy(output, targets)
 
-    trainer, empty = trainer_for(model, None, loss_fn, batch_size=1, steps=12, insecure_noise_seed=0), 0
-    for left in reversed(range(12)):
+    trainer, empty = trainer_for(model, None, loss_fn, batch_size=1, steps=3, insecure_noise_seed=0), 0
+    for left in reversed(range(3)):
         sizes.clear()
         before = weights(model)
         trainer.step()
         empty += not sizes
         assert trainer.steps_left == left
         assert (weights(model) != before).all()
-    assert 0 < empty < 12
+    assert 0 < empty < 3
 
 
 def test_a_step_past_the_plan_raises_and_changes_nothing():

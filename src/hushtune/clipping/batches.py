@@ -15,11 +15,14 @@ Batch = tuple[Any, Any]
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    if isinstance(tree, tuple | list):
-        return [tensor for branch in tree for tensor in tensors_in(branch)]
-    if isinstance(tree, Mapping):
-        return tensors_in(list(tree.values()))
-    return []
+    found: list[Tensor] = []
+    # This runs several times for each layer of each step, so it doesn't descend into what is plainly a leaf.
+    for branch in tree if isinstance(tree, (tuple, list)) else tree.values() if isinstance(tree, Mapping) else ():
+        if isinstance(branch, Tensor):
+            found.append(branch)
+        elif branch is not None and not isinstance(branch, (int, float)):
+            found += tensors_in(branch)
+    return found
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -28,7 +31,7 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
         return change(tree)
     if isinstance(tree, Mapping):
         return {key: map_tensors(change, branch) for key, branch in tree.items()}
-    if isinstance(tree, tuple | list) and tensors_in(tree):
+    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
         branches = [map_tensors(change, branch) for branch in tree]
         return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
     return tree

@@ -54,6 +54,7 @@ class Clipper:
         self._bound = float(max_grad_norm)
         self._clearances: dict[Hashable, Clearance] = {}
         self._latest: Clearance | None = None
+        self._warned = False
         self.micro_batch_size: int | None = None
         """The most examples in one pass. By default, as many as memory allows. It never changes the result."""
 
@@ -91,7 +92,7 @@ class Clipper:
                 if self._latest is None:
                     self._clear(self._fetch(load, members[0, :1]))
                 fitting = max(1, self._capacity() // members.shape[1])
-                for some in members.tensor_split(math.ceil(len(members) / fitting)):
+                for some in members.tensor_split(math.ceil(members.shape[0] / fitting)):
                     for unit in self._add_together(totals, load, some):
                         self._add_alone(vector, load, unit)
         return ClippedSum(vector, self._bound)
@@ -105,9 +106,14 @@ class Clipper:
                 like = map_tensors(lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch)
                 self._clearances[key] = preflight(objective, like, compare=math.isfinite(self._bound))
             if reason := self._clearances[key].reason:
-                console.warn(f"This model is clipped one example at a time, which is exact but slow: {reason}.")
+                self._warn_of_slowness(reason)
         self._latest = self._clearances[key]
         return self._latest
+
+    def _warn_of_slowness(self, reason: str) -> None:
+        if not self._warned:
+            console.warn(f"This model is clipped one example at a time, which is exact but slow: {reason}.")
+        self._warned = True
 
     def _capacity(self) -> int:
         assert self._latest is not None
@@ -119,9 +125,10 @@ class Clipper:
         device = self._objective.device
         return map_tensors(lambda tensor: tensor.detach().to(device), tuple(load(positions)))
 
-    def _add_together(self, totals: dict[str, Tensor], load: Load, members: Tensor) -> Tensor:
+    def _add_together(self, totals: dict[str, Tensor], load: Load, members: Tensor) -> Iterable[Tensor]:
         """Add the units that one pass can settle, and return the others."""
-        if len(members) == 1:
+        units = members.shape[0]
+        if units == 1:
             return members
         batch = self._fetch(load, members.flatten())
         route = self._clear(batch).route
@@ -130,26 +137,32 @@ class Clipper:
         if math.isinf(self._bound):
             return self._add_unclipped(totals, batch, members)
         try:
-            tape = Tape(self._objective, route, batch, len(members))
-        except NoFastPath:
+            tape = Tape(self._objective, route, batch, units)
+        except NoFastPath as refusal:
+            self._warn_of_slowness(str(refusal))
             return members
+        except RuntimeError:
+            if not route.channels_last:
+                raise
+            route.channels_last = False  # Which layout a layer gets varies with the batch, and view() may mind.
+            return self._add_together(totals, load, members)
         # Both comparisons are false for NaN.
         settled = (tape.squares < math.inf) & (tape.doubt <= tape.squares.clamp(min=self._bound**2).mul_(_MOST_DOUBT))
         factors = tape.squares.rsqrt().mul_(self._bound).clamp_(max=1)
         if settled.all():  # The one wait for the device in a micro-batch.
             tape.add_to(totals, factors)
-            return members[:0]
+            return ()
         tape.add_to(totals, factors, leave_out=~settled)
         return members[~settled.cpu()]
 
-    def _add_unclipped(self, totals: dict[str, Tensor], batch: Batch, members: Tensor) -> Tensor:
+    def _add_unclipped(self, totals: dict[str, Tensor], batch: Batch, members: Tensor) -> Iterable[Tensor]:
         weights = torch.full((members.numel(),), 1 / members.shape[1], dtype=torch.float64)
         gradients = self._objective.gradients(self._objective.losses(batch), weights)
         if not sum((gradient.sum() for gradient in gradients.values()), torch.zeros(())).isfinite():
             return members
         for name, gradient in gradients.items():
             totals[name].add_(gradient)
-        return members[:0]
+        return ()
 
     def _add_alone(self, vector: Tensor, load: Load, unit: Tensor) -> None:
         """The exact path for one unit of any size: its ordinary gradient, gathered in pieces and clipped once."""

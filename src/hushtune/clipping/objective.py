@@ -1,7 +1,7 @@
 """A model and its loss, as a function from examples to losses that leaves no trace in the model."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hushtune.clipping.batches import Batch, count_examples, take
+from hushtune.clipping.precision import full_precision
 from hushtune.errors import ModelError
 
 LossFunction = Callable[[Any, Any], Tensor]
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """A caller's autocast applies to the forward pass only."""
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 class Objective:
@@ -29,6 +25,9 @@ class Objective:
         """Whether the model fails on a batch of one, as those that call ``squeeze()`` do."""
         self._batch_norms = [module for module in self.modules.values() if isinstance(module, _BatchNorm)]
         self._others = [module for module in self.modules.values() if not isinstance(module, _BatchNorm)]
+        self._compiled = any(
+            hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) for module in self._others
+        )
         self.weight_bytes = sum(value.nbytes for value in model.parameters() if not nn.parameter.is_lazy(value))
         self._refuse_the_unclippable()
 
@@ -71,8 +70,8 @@ class Objective:
             name: part.view(value.shape) for (name, value), part in zip(self.parameters.items(), parts, strict=True)
         }
 
-    def losses(self, batch: Batch) -> Tensor:
-        count = count_examples(batch)
+    def losses(self, batch: Batch, count: int | None = None) -> Tensor:
+        count = count or count_examples(batch)
         if count == 1 and self.needs_pairs:
             return self.losses(take(batch, torch.zeros(2, dtype=torch.int64)))[:1]
         inputs, targets = batch
@@ -81,6 +80,8 @@ class Objective:
         else:
             output = self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
         losses = self.loss_fn(output, targets)
+        if isinstance(losses, Tensor) and losses.shape == (count,):
+            return losses
         if not isinstance(losses, Tensor) or losses.numel() != count or (count > 1 and len(losses) != count):
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
             raise ModelError(
@@ -109,7 +110,8 @@ class Objective:
             torch.clear_autocast_cache()
             for module in self._batch_norms:
                 module.training = False
-            with torch.inference_mode(False), torch.enable_grad():
+            eagerly = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+            with eagerly, torch.inference_mode(False), torch.enable_grad():
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
@@ -127,6 +129,11 @@ class Objective:
             if value.device != self.device:
                 raise ModelError(f"Parameter {name} is on {value.device}, apart from the rest. Use one device.")
         for name, module in self.modules.items():
+            if isinstance(module, torch.jit.ScriptModule | nn.DataParallel | nn.parallel.DistributedDataParallel):
+                raise ModelError(
+                    f"{name or 'The model'} is a {type(module).__name__}, whose work can't be followed. "
+                    "Pass the plain module. For several devices, start the program with torchrun."
+                )
             if isinstance(module, _BatchNorm) and module.running_mean is None:
                 raise ModelError(
                     f"BatchNorm layer {name!r} has no running statistics, so examples in a batch would influence "

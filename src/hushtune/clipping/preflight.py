@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthetic, take, tensors_in
-from hushtune.clipping.objective import Objective, full_precision
+from hushtune.clipping.objective import Objective
+from hushtune.clipping.precision import full_precision
 from hushtune.clipping.sandbox import Exactly, generators_used, reseed, restored, widen
 from hushtune.clipping.survey import NoFastPath, Sighting, Stop, find_route, watch
 from hushtune.clipping.tape import Route, Tape
@@ -40,7 +41,7 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
     example_bytes = max(1, sightings[1].saved_bytes - sightings[0].saved_bytes)
     if not compare:
         return Clearance(Route([], channels_last=False), example_bytes, draws)
-    count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
+    count, sum_bytes = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5, objective.dtype.itemsize
     with restored(objective, wide=True), full_precision(objective.device):
         batch, other = (
             map_tensors(lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed))
@@ -52,24 +53,35 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
                 if unseen := generators - {"torch"}:
                     raise NoFastPath(f"it draws from {min(unseen)}, and so may take turns that no trial has seen")
                 route, formed_numbers = _verified(objective, find_route(*sightings), batch, loop)
+                return Clearance(route, example_bytes + formed_numbers * sum_bytes, draws)
             except NoFastPath:
                 _check_independence(objective, batch, other, loop.losses)
                 raise
         except NoFastPath as refusal:
-            return Clearance(None, example_bytes, True, str(refusal))
-    return Clearance(route, example_bytes + formed_numbers * objective.dtype.itemsize, draws)
+            reason = str(refusal).rstrip(".")
+    return Clearance(None, example_bytes, draws=True, reason=reason)
 
 
 def _survey(objective: Objective, like: Batch, largest_integer: int) -> list[Sighting]:
+    """Watch two batch sizes, and make sure that the slow path, at least, works."""
+
+    def differentiate_one() -> None:
+        objective.gradients(objective.losses(synthetic(like, 1, largest_integer)), torch.ones(1))
+
     try:
         sightings = [watch(objective, synthetic(like, count, largest_integer)) for count in (2, 3)]
+        try:
+            differentiate_one()
+        except (ModelError, RuntimeError, ValueError, IndexError):
+            objective.needs_pairs = True
+            differentiate_one()
     except HushtuneError:
         raise
     except Exception as error:
         shapes = ", ".join(f"{tuple(tensor.shape[1:])} {tensor.dtype}" for tensor in tensors_in(like))
         raise ModelError(
             f"The model or loss_fn failed on made-up examples of shapes {shapes}: {error}. Check that "
-            "loss_fn(model(inputs), targets) runs on a batch of any size, with values between 0 and 1."
+            "loss_fn(model(inputs), targets) has a gradient on a batch of any size, with values between 0 and 1."
         ) from error
     return sightings
 
@@ -91,7 +103,8 @@ class _Loop:
         self.sums = objective.zeros()[1]
         for position in range(count):
             self.losses[position], gradients = self._alone(objective, batch, position)
-            for name, gradient in gradients.items():
+            while gradients:
+                name, gradient = gradients.popitem()
                 self.sums[name].add_(gradient, alpha=float(self.factors[position]))
                 self.squares[position] += torch.linalg.vector_norm(gradient).square()
         if not (self.losses + self.squares).isfinite().all():
@@ -102,12 +115,8 @@ class _Loop:
         try:
             loss = _losses(objective, batch, [position])
             return loss.detach()[0], objective.gradients(loss, torch.ones(1))
-        except (ModelError, RuntimeError, ValueError, IndexError) as error:
-            if objective.needs_pairs:
-                objective.needs_pairs = False
-                raise NoFastPath(f"it doesn't run in float64, so the fast path can't be checked ({error})") from error
-        objective.needs_pairs = True
-        return _Loop._alone(objective, batch, position)
+        except (RuntimeError, TypeError) as error:
+            raise NoFastPath(f"it doesn't run in float64, so the fast path can't be checked ({error})") from error
 
 
 def _close(found: Tensor, wanted: Tensor, floor: float = 0.0) -> bool:
@@ -131,19 +140,22 @@ def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop
 
 
 def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> tuple[set[str], int]:
-    count, sums = count_examples(batch), objective.zeros()[1]
+    count, wrong = count_examples(batch), set()
+    floor = 1e-12 * float(loop.squares.sum().sqrt())
     reseed(objective.device)
     try:
         examples = take(batch, torch.arange(count))
         with Exactly():
             tape = Tape(objective, route, examples, count)
-        tape.add_to(sums, loop.factors)
+        for name, wanted in loop.sums.items():
+            found = torch.zeros_like(wanted)
+            tape.add_to({name: found}, loop.factors)
+            if not _close(found, wanted, floor):
+                wrong.add(name)
     except Exception as error:  # Whatever stops a rule, the loop has just shown that it works.
         raise NoFastPath(str(error)) from error
     if not _close(tape.losses, loop.losses):
         raise NoFastPath("its losses change from one call to the next")
-    floor = 1e-12 * float(loop.squares.sum().sqrt())
-    wrong = {name for name, wanted in loop.sums.items() if not _close(sums[name], wanted, floor)}
     if not wrong and not _close(tape.squares, loop.squares):
         raise NoFastPath("the fast norms differ from those of a loop over examples")
     return wrong, tape.formed_numbers

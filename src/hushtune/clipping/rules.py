@@ -23,7 +23,7 @@ Rule = Callable[..., Tensor]
 
 
 def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    shape = (*input.shape[:-1], len(weight))
+    shape = (*input.shape[:-1], weight.shape[0])
 
     def receive(grad: Tensor, *inputs: Tensor) -> None:
         grad = site.rows(grad.reshape(shape), shape[-1])
@@ -33,7 +33,9 @@ def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None
         if site.trains(bias):
             site.give(bias, grad.sum(1))
 
-    output = products.linear(input.reshape(-1, input.shape[-1]), weight.detach(), detached(bias))
+    output = products.linear(
+        input if input.ndim == 2 else input.reshape(-1, input.shape[-1]), weight.detach(), detached(bias)
+    )
     output = site.watch(output, receive, *([input] if site.trains(weight) else []))
     return output if input.ndim == 2 else output.view(shape)
 

@@ -61,7 +61,12 @@ class Site:
             if versions != [tensor._version for tensor in held]:
                 raise NoFastPath(f"an input of {self.stop.func.__name__} is changed in place")
             if (grad := grads[slot]) is not None:
-                receive(*(part.to(dtype) if part.is_floating_point() else part for part in (grad, *held)))
+                receive(
+                    *(
+                        part.to(dtype) if part.dtype != dtype and part.is_floating_point() else part
+                        for part in (grad, *held)
+                    )
+                )
             held.clear()  # The graph outlives this hook, and the activations needn't.
 
         assert output.grad_fn is not None
@@ -85,7 +90,7 @@ class Site:
     def by_unit(self, sums: Tensor) -> Tensor:
         """From (images, channels) to (units, channels)."""
         sums = self.in_order(sums)
-        return sums if len(sums) == self.tape.units else sums.unflatten(0, (self.tape.units, -1)).sum(1)
+        return sums if sums.shape[0] == self.tape.units else sums.unflatten(0, (self.tape.units, -1)).sum(1)
 
 
 def over_space(tensor: Tensor) -> Tensor:

@@ -97,6 +97,8 @@ class Sighting:
 
     examples: int
     calls: list[_Call] = field(default_factory=list)
+    from_data: list[tuple[str, torch.Size]] = field(default_factory=list)
+    """The operation and the shape of each tensor that was computed from examples."""
     reads: str | None = None
     draws: bool = False
     saved_bytes: int = 0
@@ -107,7 +109,7 @@ class _Watcher(OperationMode):
         super().__init__()
         self.sighting = Sighting(count_examples(batch))
         # Both hold their tensors, so that no id is used twice.
-        self.data = {id(tensor): tensor for tensor in tensors_in(batch)}
+        self.data = {id(tensor): tensor for tensor in tensors_in(batch) if tensor.ndim}
         self.shared: dict[int, tuple[Hashable, Tensor]] = {
             id(value): (name, value) for name, value in objective.parameters.items()
         }
@@ -119,7 +121,7 @@ class _Watcher(OperationMode):
         sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
         draws = name.removesuffix("_like") in _DRAWS
         self.sighting.draws |= draws
-        sees_data = draws or any(id(operand) in self.data for operand in operands)
+        sees_data = draws or any(map(self._holds_data, _read_by(name, operands)))
         if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands)):
             self.sighting.reads = name
         result = func(*args, **kwargs)
@@ -132,10 +134,21 @@ class _Watcher(OperationMode):
         if sees_data:
             for output in outputs:
                 self.data[id(output)] = output
+                self.sighting.from_data.append((name, output.shape))
                 self.shared.pop(id(output), None)
                 if output._base is not None and name.endswith("_"):
                     self.data[id(output._base)] = output._base
         return result
+
+    def _holds_data(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.data or id(tensor._base) in self.data
+
+
+def _read_by(name: str, operands: list[Tensor]) -> list[Tensor]:
+    """Leave out operands that only lend their shape or dtype."""
+    if name.startswith("new_") or name.endswith("_like"):
+        return operands[1:]
+    return operands[:1] if name == "to" or name.endswith("_as") else operands
 
 
 def _selects_by_value(name: str, operands: list[Tensor]) -> bool:
@@ -153,11 +166,23 @@ def watch(objective: Objective, batch: Batch) -> Sighting:
     return watcher.sighting
 
 
-def find_route(small: Sighting, large: Sighting) -> list[Stop]:
+def _require_a_fixed_course(small: Sighting, large: Sighting) -> None:
+    """Trials on made-up values can miss what only real values set off. The operations themselves can't hide it."""
     if reads := small.reads or large.reads:
         raise NoFastPath(f"its course depends on the values in a batch (it calls {reads})")
-    if [(call.func, call.sources) for call in small.calls] != [(call.func, call.sources) for call in large.calls]:
+    first, second = (
+        ([(call.func, call.sources) for call in sighting.calls], [name for name, _ in sighting.from_data])
+        for sighting in (small, large)
+    )
+    if first != second:
         raise NoFastPath("its operations change from one batch to the next")
+    for (name, shape), (_, other) in zip(small.from_data, large.from_data, strict=True):
+        if shape.numel() * large.examples != other.numel() * small.examples:
+            raise NoFastPath(f"the result of {name} doesn't have a part for each example")
+
+
+def find_route(small: Sighting, large: Sighting) -> list[Stop]:
+    _require_a_fixed_course(small, large)
 
     def fit(first: torch.Size, second: torch.Size) -> Shape:
         axis = next((dim for dim, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
@@ -177,7 +202,7 @@ def find_route(small: Sighting, large: Sighting) -> list[Stop]:
         operands = tuple(map(fit, call.operands, twin.operands))
         output = fit(call.outputs[0], twin.outputs[0])
         makes: tuple[Hashable, ...] = ()
-        if call.outputs == twin.outputs and call.operands == twin.operands and not call.sees_data:
+        if call.outputs == twin.outputs and not call.sees_data:
             makes = tuple((number, n) for n in range(len(call.outputs)))
             roots |= dict.fromkeys(makes, parameters)
         elif output.axis is None or len(call.outputs) > 1:

@@ -11,7 +11,8 @@ from torch.nn import functional
 from hushtune.clipping import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
-from hushtune.clipping.objective import Objective, full_precision
+from hushtune.clipping.objective import Objective
+from hushtune.clipping.precision import full_precision
 from hushtune.clipping.rules import rule_for
 from hushtune.clipping.site import Site
 from hushtune.clipping.survey import NoFastPath, OperationMode, Stop
@@ -52,12 +53,12 @@ class Tape(OperationMode):
         self._doubts = self._squares.copy()
         self._last_gram: tuple[Tensor, Tensor] | None = None
         with self:
-            losses = objective.losses(batch)
+            losses = objective.losses(batch, self.examples)
         with full_precision(objective.device), torch.no_grad():
             self._backward(losses)
             self.losses = losses.detach()
             self.doubt = torch.stack(self._doubts).sum(0)
-            self.squares = torch.stack(self._squares).sum(0) + self.doubt
+            self.squares = torch.stack(self._squares).sum(0).clamp_(min=0).add_(self.doubt)
             """An upper bound on each unit's squared norm, too high by at most twice its doubt."""
 
     def add_to(self, totals: dict[str, Tensor], factors: Tensor, leave_out: Tensor | None = None) -> None:
@@ -65,8 +66,8 @@ class Tape(OperationMode):
         if leave_out is not None:
             factors = factors.masked_fill(leave_out, 0)
         with full_precision(factors.device), torch.no_grad():
-            while self._gradients:
-                name, gradients = self._gradients.popitem()
+            for name in [name for name in totals if name in self._gradients]:
+                gradients = self._gradients.pop(name)
                 if leave_out is not None:
                     gradients.drop(leave_out)
                 gradients.add_to(totals[name], factors)
@@ -76,7 +77,7 @@ class Tape(OperationMode):
         off_route = products.linear if func is functional.linear else func
         if self._next == len(stops) or func != stops[self._next].func or not torch.is_grad_enabled():
             return off_route(*args, **kwargs)
-        stop, rule, operands = stops[self._next], self._route.rules[self._next], tensors_in((args, kwargs))
+        stop, rule, operands = stops[self._next], self._route.rules[self._next], tensors_in((*args, *kwargs.values()))
         if not self._is_at(stop, operands):
             return off_route(*args, **kwargs)
         self._next += 1
@@ -101,10 +102,18 @@ class Tape(OperationMode):
         return self._last_gram[1]
 
     def _is_at(self, stop: Stop, operands: list[Tensor]) -> bool:
-        return len(operands) == len(stop.sources) and all(
-            operand is self._shared.get(key) if key else operand.shape == shape.at(self.examples)
-            for operand, key, shape in zip(operands, stop.sources, stop.operands, strict=True)
-        )
+        if len(operands) != len(stop.sources):
+            return False
+        for operand, key, shape in zip(operands, stop.sources, stop.operands, strict=True):
+            if key:
+                expected = operand is self._shared.get(key)
+            else:  # A rule would detach a weight that has taken a constant's place.
+                expected = operand.shape == shape.at(self.examples) and not (
+                    shape.axis is None and operand.requires_grad
+                )
+            if not expected:
+                return False
+        return True
 
     def _measure(self, name: str, gradients: Gradients) -> None:
         self._gradients[name] = gradients
