@@ -13,16 +13,17 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Sequence
+from statistics import median, median_low
 from typing import Any
+from unittest import mock
 
 import torch
 from step_contenders import OPACUS_MODES, Data, Opacus, Plain, Private, losses
 from step_workloads import WORKLOADS, Workload
 
 import hushtune
-from hushtune.clipping import products
+from hushtune import products
 
 Step = Callable[[int], Any]
 _MOST_PER_EXAMPLE_BYTES = 4 << 30
@@ -64,25 +65,36 @@ def best_opacus(workload: Workload, data: Data, device: str) -> tuple[str, Step]
     return min(entrants)[1:]
 
 
+def take_turns(private: Step, others: Sequence[Step], rounds: int) -> list[Sequence[float]]:
+    """Each contender's seconds in each round."""
+    table = []
+    for _ in range(rounds):
+        seconds, count = timed(private, 0)
+        table.append([seconds, *(timed(step, count)[0] for step in others)])
+    return list(zip(*table, strict=True))
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    return median(a / b for a, b in zip(above, below, strict=True))
+
+
 def time_row(workload: Workload, device: str) -> str:
     data = workload.data(device)
     mode, opacus = best_opacus(workload, data, device)
     private = Private(workload.model(device), data, workload.batch)
     plains = [Plain(workload.model(device), data, last) for last in (False, True)[: 1 + (data[0].ndim == 4)]]
-    for _ in range(1 + workload.rounds // 3):
-        count = private()
-        for step in (*plains, opacus) if workload.rounds > 5 else plains:
-            step(count)
-    rounds = []
-    for _ in range(workload.rounds):
-        seconds, count = timed(private, 0)
-        rounds.append([seconds, *(timed(step, count)[0] for step in (*plains, opacus))])
-    ours, *layouts, theirs = zip(*rounds, strict=True)
-    plain = min(layouts, key=median)
-    over = median(a / b for a, b in zip(ours, plain, strict=True))
-    faster = median(a / b for a, b in zip(theirs, ours, strict=True))
-    times = " | ".join(f"{median(seconds) * 1e3:,.1f}" for seconds in (plain, ours, theirs))
-    return f"| {workload.title} | {times} ({mode}) | {over:.2f} | {faster:.2f} |"
+    # Warming up also shows which memory layout is faster.
+    _, *layouts = take_turns(private, plains, 1 + workload.rounds // 3)
+    plain = plains[min(range(len(plains)), key=lambda index: median_low(layouts[index]))]
+    if workload.rounds > 10:
+        take_turns(private, [opacus], workload.rounds // 3)
+    ours, plainly, theirs = take_turns(private, [plain, opacus], workload.rounds)
+    over = alike = ratio(ours, plainly)
+    if device == "cpu" and products.onednn_is_faster():  # That advantage hides part of the cost of privacy.
+        with mock.patch.object(products, "onednn_is_faster", lambda: False):
+            alike = ratio(*take_turns(private, [plain], workload.rounds))
+    times = " | ".join(f"{median(seconds) * 1e3:,.1f}" for seconds in (plainly, ours, theirs))
+    return f"| {workload.title} | {times} ({mode}) | {over:.2f} | {alike:.2f} | {ratio(theirs, ours):.2f} |"
 
 
 def peak_megabytes(device: str) -> float:
@@ -125,29 +137,24 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--same-kernels", action="store_true", help="time hushtune on torch's own matrix products")
     parser.add_argument("--alone", choices=["plain", "private"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
     warnings.simplefilter("ignore")
-    if options.same_kernels:  # On some processors hushtune picks faster ones, which hides part of privacy's cost.
-        products.onednn_is_faster = lambda: False
     if options.alone:
         print(json.dumps(measure_alone(WORKLOADS[names[0]], options.alone, options.device)))
         return
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads\n")
     if options.only != "memory":
-        print("| workload | plain, ms | hushtune, ms | Opacus, ms | over plain | faster than Opacus |")
-        print("|---|--:|--:|--:|--:|--:|", flush=True)
+        print("| workload | plain, ms | ours, ms | Opacus, ms | over plain | on torch's kernels | faster than Opacus |")
+        print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
         for name in names:
             print(time_row(WORKLOADS[name], options.device), flush=True)
         print()
     if options.only != "time":
-        print(
-            "| workload | plain, MB | hushtune, MB | over plain | memory for 10 × the batch | time for 10 × the batch |"
-        )
+        print("| workload | plain, MB | ours, MB | over plain | memory for 10 × the batch | time for 10 × the batch |")
         print("|---|--:|--:|--:|--:|--:|", flush=True)
         for name in names:
             print(memory_row(name, options.device), flush=True)

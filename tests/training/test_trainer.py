@@ -89,7 +89,7 @@ def test_an_empty_batch_is_a_noise_only_step_and_counts():
         sizes.append(len(targets))
         return cross_entropy(output, targets)
 
-    trainer, empty = trainer_for(model, None, loss_fn, batch_size=1, steps=3, insecure_noise_seed=0), 0
+    trainer, empty = trainer_for(model, None, loss_fn, batch_size=1, steps=3, insecure_noise_seed=1), 0
     for left in reversed(range(3)):
         sizes.clear()
         before = weights(model)

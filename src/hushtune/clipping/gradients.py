@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hushtune.clipping.products import add_product
+from hushtune.products import add_product
 
 # Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
 _COST_OF_STORING = 48

@@ -5,9 +5,9 @@ import torch
 from hushtune.clipping.objective import Objective
 
 _MOST_EXAMPLES = 4096
-_FEWEST_EXAMPLES = 8
+_FEWEST_EXAMPLES = 20
 _CPU_BYTES = (32 << 20, 1536 << 20)
-_BYTES_PER_WEIGHT_BYTE = 6
+_BYTES_PER_WEIGHT_BYTE = 4
 
 
 def examples_that_fit(objective: Objective, example_bytes: int) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hushtune.clipping import products
+from hushtune import products
 from hushtune.clipping.batches import map_tensors, tensors_in
 from hushtune.clipping.convolution import Geometry, Kernels
 from hushtune.clipping.gradients import Lookups, Outer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hushtune.clipping import products
+from hushtune import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
 from hushtune.clipping.objective import Objective
