@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Audit:
             canaries["input"] = self._input_canaries()
         if options.gradient_canaries != 0:
             findings = self._rehearse() if self._private else None
-            canaries["gradient"] = self._gradient_canaries(findings)
+            canaries["gradient"] = self._gradient_canaries(findings or Findings())
         attacks = ordinary["attacks"]
         results = {
             "format": FORMAT,
@@ -88,7 +89,7 @@ class Audit:
 
     def _membership(self) -> dict[str, Any]:
         generator = self._chance.generator
-        console.note(f"Training a target and {self._shadows} shadow models, each on half of the units.")
+        console.note("Training on half of the units, to attack the ordinary ones.")
         target, model = self._sighting(membership.split(self._units, generator)[0])
         scored = [(model(party, own).argmax(1).numpy() == own.labels).mean() for party, own in self._tests.items()]
         shadows = []
@@ -136,7 +137,9 @@ class Audit:
         return self._judged(scores, np.concatenate(list(coins.values())), 1)
 
     def _rehearse(self) -> Findings:
-        console.note("Training twice on single units, to check the clipping and that nothing goes round it.")
+        console.note(
+            "Training twice on single units, to check the clipping and the noise, and that nothing avoids them."
+        )
         return rehearse(self._subject, scenes(self._images, self._canaries), self._images, self._chance.fresh_seed())
 
     def _summary(self, findings: Findings) -> dict[str, Any]:
@@ -146,24 +149,31 @@ class Audit:
             "longest_term": reach,
             "mechanism": mechanism,
             "clipped": reach <= 1 + ROUNDING,
+            "too_little_noise": [
+                {"party": party, "mechanism": name, "channel": channel, "of_planned": ratio}
+                for (party, (name, channel)), ratio in findings.shortfalls.items()
+            ],
             "leak_checked": repeatable,
             "leak": findings.leak if repeatable else None,
         }
 
-    def _gradient_canaries(self, findings: Findings | None) -> dict[str, Any]:
+    def _gradient_canaries(self, findings: Findings) -> dict[str, Any]:
         console.note("Training with gradient canaries.")
-        asked, reaches = self._options.gradient_canaries, findings.reaches if findings else {}
+        asked = self._options.gradient_canaries
         most_runs = asked or (_MOST_QUICK_RUNS if self._subject.quick else 1)
         wanted = asked or _GRADIENT_CANARIES
-        return self._judged(*gradients.attack(self._subject, self._images, wanted, most_runs, reaches, self._chance))
+        return self._judged(*gradients.attack(self._subject, self._images, wanted, most_runs, findings, self._chance))
+
+    @cached_property
+    def _claimed_curve(self) -> bounds.Curve:
+        return bounds.profile_curve(*roc.promises(self._subject.plans.values()))
 
     def _judged(self, scores: NDArray[np.float64], included: NDArray[np.bool_], trainings: int) -> dict[str, Any]:
         results, delta, significance = bounds.tally(scores, included), self._delta, self._significance
         bound, source = bounds.lower_bound(results, delta, significance)
         refuted, needed = False, None
         if self._private:
-            curve = bounds.profile_curve(*roc.promises(self._subject.plans.values()))
-            refuted = bounds.refutes(results, self._epsilon, delta, curve, significance)
+            refuted = bounds.refutes(results, self._epsilon, delta, self._claimed_curve, significance)
             needed = bounds.canaries_needed(self._options.epsilon, delta, significance)
         return asdict(source) | {
             "trainings": trainings,

@@ -78,7 +78,7 @@ def rejects_curve(result: Tally, curve: Curve, significance: float) -> bool:
 
 def pair_curve(epsilon: float, delta: float) -> Curve:
     """All that one (epsilon, delta) promises."""
-    odds = math.exp(epsilon)
+    odds = math.exp(min(epsilon, 700.0))
     return lambda rate: max((rate - delta) / odds, 1 - delta - odds * (1 - rate))
 
 
@@ -132,7 +132,7 @@ def lower_bound(
 def refutes(results: Sequence[Tally], epsilon: float, delta: float, curve: Curve, significance: float) -> bool:
     """Whether the results reject a claim of both (epsilon, delta) and ``curve``. They share ``significance``."""
     share = significance / len(results)
-    return any(rejects_curve(r, curve, share) or _rejects_pair(delta, r, share, min(epsilon, 700.0)) for r in results)
+    return any(rejects_curve(r, curve, share) or _rejects_pair(delta, r, share, epsilon) for r in results)
 
 
 def ceiling(canaries: int, delta: float, significance: float) -> float:
@@ -145,9 +145,8 @@ def canaries_needed(epsilon: float, delta: float, significance: float) -> int | 
     count = 4
     while count <= 1_000_000:
         share = significance / len(ladder(count))
-        if rejects_curve(Tally(count, count, count), pair_curve(min(epsilon, 700.0), delta), share):
-            return count
-        if binomial_p_value(Tally(count, count, count), epsilon, delta) <= share:
+        possible = special.expit(epsilon) ** count <= share  # No test rejects what randomised response would do.
+        if possible and _rejects_pair(delta, Tally(count, count, count), share, epsilon):
             return count
         count += max(1, count // 10)
     return None

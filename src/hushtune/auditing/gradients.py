@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from hushtune.auditing.casts import whole
-from hushtune.auditing.rehearsal import ROUNDING, Reaches
+from hushtune.auditing.rehearsal import ROUNDING, Findings, Place
 from hushtune.auditing.subjects import Subject
 from hushtune.auditing.taps import Chance, Outlet, Tap
 from hushtune.data import ImageSet
@@ -24,17 +24,22 @@ from hushtune.privacy.plan import Mechanism, Plan
 from hushtune.privacy.randomness import Randomness
 
 _LONGEST = 1e3  # Over the bound. A term that isn't finite gets this, so that training can go on.
+_LEAST_NOISE = 1e-4  # Of the planned, for a sum that has none: it then outweighs all others in a score.
 
 
 @dataclass(frozen=True)
 class _Planted:
-    """One sum's canaries. ``others`` is what their coordinates held before, in the sum's own ``scale``."""
+    """One sum's canaries. ``others`` is what their coordinates held before, in the sum's own ``scale``.
+
+    ``reach`` and ``noise`` are the canaries' length and the noise to expect, each over what the plan says.
+    """
 
     outlet: Outlet
     coordinates: torch.Tensor
     others: torch.Tensor
     scale: float
     reach: float
+    noise: float
 
 
 class _Flock:
@@ -53,19 +58,21 @@ class _Flock:
         drawn[self._sampler.sample(name).units] = True
         self._active[name] = drawn & torch.from_numpy(self.included)
 
-    def plant(self, outlet: Outlet, flat: torch.Tensor, bound: float, reach: float) -> _Planted:
+    def plant(self, outlet: Outlet, flat: torch.Tensor, bound: float, reach: float, noise: float) -> _Planted:
         """Spread the canaries evenly over ``flat``. Where it is too short, the later ones add nothing."""
         places = min(len(flat), len(self.included) * self._stride)
         coordinates = (torch.arange(places) * len(flat) // places)[self._offset :: self._stride].to(flat.device)
         scale = bound if math.isfinite(bound) else 1.0
-        planted = _Planted(outlet, coordinates, flat[coordinates].cpu().double(), scale, reach)
+        planted = _Planted(outlet, coordinates, flat[coordinates].cpu().double(), scale, reach, noise)
         flat[coordinates] += self._active[outlet[0]][: len(coordinates)].to(flat) * (reach * scale)
         self._placed[outlet] = len(coordinates)
         return planted
 
-    def weigh(self, planted: _Planted, excess: torch.Tensor, multiplier: float) -> None:
-        """Add the log-likelihood ratio of "in" to "out", under the sampling and the noise that are claimed."""
-        seen, rate = excess.numpy() / planted.scale, self.plan[planted.outlet[0]].sample_rate
+    def weigh(self, planted: _Planted, excess: torch.Tensor) -> None:
+        """Add the log-likelihood ratio of "in" to "out"."""
+        mechanism = self.plan[planted.outlet[0]]
+        seen, rate = excess.numpy() / planted.scale, mechanism.sample_rate
+        multiplier = planted.noise * mechanism.channel(planted.outlet[1]).noise_multiplier
         if multiplier > 0:
             seen = planted.reach * (seen - planted.reach / 2) / multiplier**2
             if rate < 1:
@@ -86,14 +93,14 @@ class _Flock:
 
 
 class _Planter(Tap):
-    def __init__(self, plans: Mapping[str, Plan], count: int, reaches: Reaches, chance: Chance) -> None:
+    def __init__(self, plans: Mapping[str, Plan], count: int, findings: Findings, chance: Chance) -> None:
         stride = len(plans) if any(plan.trusts_server for plan in plans.values()) else 1
         self.flocks = {
             party: _Flock(plan, math.ceil(count / len(plans)), chance, place % stride, stride)
             for place, (party, plan) in enumerate(plans.items())
         }
-        self._reaches = reaches
-        self._uses: Counter[tuple[str, Outlet]] = Counter()
+        self._findings = findings
+        self._uses: Counter[Place] = Counter()
         self._latest: _Planted | None = None
         self._clean = torch.zeros(0)
         self._entrusted: dict[str, tuple[_Planted, torch.Tensor]] = {}
@@ -103,19 +110,20 @@ class _Planter(Tap):
         return units
 
     def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
-        rehearsed, use = self._reaches.get((party, outlet), ()), self._uses[party, outlet]
+        rehearsed, use = self._findings.reaches.get((party, outlet), ()), self._uses[party, outlet]
         self._uses[party, outlet] += 1
         reach = min(rehearsed[use], _LONGEST) if use < len(rehearsed) and rehearsed[use] > 1 + ROUNDING else 1.0
+        noise = max(self._findings.shortfalls.get((party, outlet), 1.0), _LEAST_NOISE)
         self._clean = clipped.vector.flatten()
         flat = self._clean.clone()
-        self._latest = self.flocks[party].plant(outlet, flat, clipped.bound, reach)
+        self._latest = self.flocks[party].plant(outlet, flat, clipped.bound, reach, noise)
         return ClippedSum(flat.view(clipped.vector.shape), clipped.bound)
 
     def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
         flock, planted = self.flocks[party], self._latest
         assert planted is not None
         excess = noisy_sum.flatten()[planted.coordinates].cpu().double() - planted.others
-        flock.weigh(planted, excess, flock.plan[outlet[0]].channel(outlet[1]).noise_multiplier)
+        flock.weigh(planted, excess)
 
     def entrusted(self, party: str, outlet: Outlet) -> None:
         assert self._latest is not None
@@ -126,12 +134,12 @@ class _Planter(Tap):
         excess = noisy_sum.flatten().cpu().double() - others
         for party, (planted, _) in self._entrusted.items():
             own = excess[planted.coordinates.cpu()] / roster[party].weight
-            self.flocks[party].weigh(planted, own, roster[party].noise_multiplier)
+            self.flocks[party].weigh(planted, own)
         self._entrusted.clear()
 
 
 def attack(
-    subject: Subject, images: Mapping[str, ImageSet], wanted: int, most_runs: int, reaches: Reaches, chance: Chance
+    subject: Subject, images: Mapping[str, ImageSet], wanted: int, most_runs: int, findings: Findings, chance: Chance
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], int]:
     """The canaries' scores, their coins, and the number of trainings.
 
@@ -141,7 +149,7 @@ def attack(
     casts = {party: whole(own) for party, own in images.items()}
     scores, included, runs = [], [], 0
     while wanted > 0 and runs < most_runs:
-        planter, runs = _Planter(subject.plans, wanted, reaches, chance), runs + 1
+        planter, runs = _Planter(subject.plans, wanted, findings, chance), runs + 1
         subject.train(casts, planter, chance.noise_seed())
         for flock in planter.flocks.values():
             useful = flock.useful()

@@ -1,29 +1,32 @@
 """Two trainings on different data, in which every sample is one unit and every sum is then thrown away.
 
 The sum of one unit is that unit's term, as the real clipping leaves it. Its length over the bound, its *reach*,
-must not be above 1. And with the sums gone and the noise the same, both trainings must send and publish the
-same things: a difference has come from the data by some way other than the mechanism.
+must not be above 1. With the sum gone, a release is the noise alone, which must be as large as planned. And
+since the noise is the same in both, the trainings must send and publish the same things: a difference has come
+from the data by some way other than the mechanism.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy import stats
 
 from hushtune.auditing.casts import Cast, Numbers
 from hushtune.auditing.subjects import Subject
 from hushtune.auditing.taps import Outlet, Tap
 from hushtune.data import ImageSet
-from hushtune.privacy.mechanism import ClippedSum
-from hushtune.privacy.plan import Mechanism
+from hushtune.privacy.mechanism import ClippedSum, Contributor
+from hushtune.privacy.plan import Mechanism, Plan
 
 ROUNDING = 1e-3  # Far more than float32 loses in a norm, and far less than a fault changes.
 _TEST_IMAGES = 16
+_FALSE_ALARM = 1e-9  # The chance that correct noise is called too small anywhere.
 
-Reaches = Mapping[tuple[str, Outlet], Sequence[float]]  # For a party's outlet, at each use.
+Place = tuple[str, Outlet]  # A party, and one of its outlets.
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,14 @@ class Scene:
 
 @dataclass(frozen=True)
 class Findings:
-    """``leak`` names the first thing that differed between the trainings."""
+    """``reaches`` has one for each use. ``shortfalls`` has the noise over the planned, where it is too small.
 
-    reaches: Reaches
-    leak: str | None
+    ``leak`` names the first thing that differed between the trainings.
+    """
+
+    reaches: Mapping[Place, Sequence[float]] = field(default_factory=dict)
+    shortfalls: Mapping[Place, float] = field(default_factory=dict)
+    leak: str | None = None
 
     def longest(self) -> tuple[float, str]:
         """The largest reach, and its mechanism."""
@@ -50,7 +57,10 @@ class _Soloist(Tap):
     def __init__(self, turns: Mapping[str, Numbers]) -> None:
         self._turns = turns
         self._uses: Counter[tuple[str, str]] = Counter()
-        self.reaches: dict[tuple[str, Outlet], list[float]] = defaultdict(list)
+        self.reaches: dict[Place, list[float]] = defaultdict(list)
+        self._bounds: dict[Place, float] = {}
+        self._entrusted: list[Place] = []
+        self._noise: dict[Place, tuple[float, int]] = {}  # The sum of its squares over the bound's, and their count.
         self.outputs: list[tuple[str, object, torch.Tensor]] = []
 
     def drawn(self, party: str, mechanism: Mechanism, units: torch.Tensor) -> torch.Tensor:
@@ -61,7 +71,30 @@ class _Soloist(Tap):
     def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
         reach = float(clipped.vector.cpu().double().norm()) / clipped.bound
         self.reaches[party, outlet].append(reach if math.isfinite(reach) else math.inf)
+        self._bounds[party, outlet] = clipped.bound
         return ClippedSum(torch.zeros_like(clipped.vector), clipped.bound)
+
+    def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
+        squares, count = self._noise.get((party, outlet), (0.0, 0))
+        length = float(noisy_sum.cpu().double().norm()) / self._bounds[party, outlet]
+        self._noise[party, outlet] = squares + length**2, count + noisy_sum.numel()
+
+    def entrusted(self, party: str, outlet: Outlet) -> None:
+        self._entrusted.append((party, outlet))
+
+    def aggregated(self, roster: Mapping[str, Contributor], noisy_sum: torch.Tensor) -> None:
+        for party, outlet in self._entrusted:
+            self.released(party, outlet, noisy_sum / roster[party].weight)
+        self._entrusted.clear()
+
+    def shortfalls(self, plans: Mapping[str, Plan]) -> dict[Place, float]:
+        """The squares of correct noise, over its variance, have a chi-squared sum."""
+        found = {}
+        for (party, (name, channel)), (squares, count) in self._noise.items():
+            ratio = math.sqrt(squares / count) / plans[party][name].channel(channel).noise_multiplier
+            if stats.chi2.cdf(count * (ratio * (1 + ROUNDING)) ** 2, count) < _FALSE_ALARM / len(self._noise):
+                found[party, (name, channel)] = ratio
+        return found
 
     def sent(self, party: str, tensors: Mapping[str, torch.Tensor], fields: Mapping[str, object]) -> None:
         self.record(f"a reply of '{party}'", tensors, fields)
@@ -88,7 +121,7 @@ def rehearse(subject: Subject, scenes: tuple[Scene, Scene], images: Mapping[str,
         key: [max(pair) for pair in zip(ones, second.reaches[key], strict=False)] or ones
         for key, ones in first.reaches.items()
     }
-    return Findings(reaches, _first_difference(first, second))
+    return Findings(reaches, first.shortfalls(subject.plans), _first_difference(first, second))
 
 
 def _first_difference(first: _Soloist, second: _Soloist) -> str | None:

@@ -34,6 +34,8 @@ def _faults(results: Mapping[str, Any]) -> Iterator[str]:
         if not rehearsal["clipped"]:
             reach, mechanism = rehearsal["longest_term"], rehearsal["mechanism"]
             yield f"One unit moved the sum of '{mechanism}' by {reach:.4g} times its bound, so clipping fails."
+        if short := min(rehearsal["too_little_noise"], key=lambda place: place["of_planned"], default=None):
+            yield f"The noise of '{short['mechanism']}' is {short['of_planned']:.1%} of what the plan says."
         if rehearsal["leak"]:
             yield f"With every sum withheld, {rehearsal['leak']} still depended on the data."
 
