@@ -56,8 +56,9 @@ def made_up_sites(sites: int, units: int) -> Sites:
 def steps_alone(simulation: Simulation) -> float:
     """The seconds of one round's private steps (sample, clip, noise, update), with nothing around them."""
     method, began = simulation.method, time.perf_counter()
-    settings, weights = method.chosen, method.task.start.clone()  # type: ignore[attr-defined]
-    for site in simulation.sites.values():
+    settings, state = method.chosen, simulation.server.half.state()  # type: ignore[attr-defined]
+    for name, site in simulation.sites.items():
+        weights = state["models"][state["assignment"][name]].clone()
         learner = site.half._learner  # type: ignore[attr-defined]
         for _ in range(settings.steps(GRADIENT, site.curator.plan.units)):
             weights.sub_(learner.gradient(weights, GRADIENT, settings.max_grad_norm), alpha=1e-6)

@@ -51,6 +51,7 @@ class Settings(Options):
     least_batch: int = Field(1, ge=1, description="The rule's smallest batch.")
     full_first_round: bool = Field(description="Whether round 1 has a mechanism of its own.")
     first_batch_size: int | None = Field(None, ge=1, description="Units in a step of round 1; None for all.")
+    first_stretch: float = Field(1.0, ge=1, description="What round 1 multiplies gradients by before clipping.")
     first_weight: float = Field(1.0, gt=0, description="How many later rounds the first one stands for.")
     first_overshoot: float = Field(3.0, gt=0, description="Its limit, over that of a step that is repeated.")
     lr: float | None = Field(None, gt=0, description="The step size; None for the rule.")
@@ -138,6 +139,8 @@ def choose_settings(
         }
         if options.epsilon == math.inf and options.rounds is None:
             values["rounds"] = 40  # Rounds cost nothing then.
+    if options.max_grad_norm is None:  # Gradients shorter than the bound would waste it, and hide the groups.
+        values["first_stretch"] = 10.0
     if options.method == "mr-mtl":
         values["length"] *= 1.5  # The pull averages some of a site's noise away.
     if sites > 1 and clusters != 1 and options.method == "rc-dpfl":

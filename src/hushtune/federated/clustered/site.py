@@ -72,12 +72,15 @@ class ClusteredSite:
         if "models" in tensors:
             cluster = self._choose(tensors["models"], cluster, bool(fields.get("settled")))
             start, step_size = tensors["models"][cluster], step_sizes[cluster]
-        # Clusters are counted against the bound, so that round is clipped even without privacy.
-        bound = self._settings.max_grad_norm if self._curator.plan.private or mechanism == FIRST else math.inf
+        bound, stretch = self._settings.max_grad_norm, 1.0
+        if mechanism == FIRST:  # Clusters are counted against the bound, so this round is clipped even without privacy.
+            stretch = self._settings.first_stretch
+        elif not self._curator.plan.private:
+            bound = math.inf
         start = start.to(device, torch.float32)
         weights = start.clone()
         for _ in range(self._settings.steps(mechanism, self._curator.plan.units)):
-            weights.sub_(self._learner.gradient(weights, mechanism, bound), alpha=step_size)
+            weights.sub_(self._learner.gradient(weights, mechanism, bound / stretch), alpha=step_size * stretch)
             if anchor is not None:  # The pull reads no data. Its implicit step is stable at any strength.
                 weights.lerp_(anchor.to(weights), 1 - 1 / (1 + step_size * abs(pull)))
         return Message({"update": weights.sub_(start).cpu()}, {"cluster": cluster})
