@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.audits import no_noise, small_network
+from support.tiny import write_backbone
 
 import hushtune
 from hushtune.auditing.casts import whole
@@ -31,7 +32,7 @@ def test_the_command_writes_private_results_and_no_model(cli, manifest, tmp_path
     assert stat.S_IMODE(out.stat().st_mode) == 0o700
     results = json.loads((out / "audit.json").read_text())
     assert results["epsilon_claimed"] == 8 > results["epsilon_lower_bound"] >= 0
-    assert results["auc"] == results["membership"]["attacks"]["lira"]["auc"]["value"]
+    assert results["auc"] == max(attack["auc"]["value"] for attack in results["membership"]["attacks"].values())
     assert 0 <= results["membership"]["test_accuracy"] <= 1
     assert results.keys() >= json.loads(STORED.read_text()).keys()
     (entry,) = Ledger().entries()
@@ -120,7 +121,7 @@ def test_an_audit_trains_the_model_that_finetune_does_every_time(patients, tmp_p
         assert logits.softmax(1).numpy() == pytest.approx(released, abs=1e-4)
 
 
-@pytest.mark.parametrize("tune", ["lp-fft", "lora", "lp-lora"])
+@pytest.mark.parametrize("tune", ["lp-fft", "lora"])
 def test_every_mode_of_finetune_can_be_audited(audit, tune):
     model = small_network()
     before = [parameter.clone() for parameter in model.parameters()]
@@ -134,3 +135,18 @@ def test_every_clustered_method_can_be_audited(audit, method):
     tune = "fft" if method == "fedavg" else "lp"
     results = audit(method=method, partition="rotate:2,1", tune=tune, rounds=3, batch_size=32, epsilon=8)
     assert len(results["parties"]) == 3 and not results["refuted"] and results["epsilon_lower_bound"] > 1
+
+
+def test_a_probe_on_cached_features_gets_shadow_models_and_further_trainings_unasked(audit, tmp_path, monkeypatch):
+    monkeypatch.setattr("hushtune.auditing.audit._SHADOWS", 4)
+    write_backbone(tmp_path / "model")
+    results = audit(model=tmp_path / "model", tune="lp", epochs=3, gradient_canaries=None)
+    assert results["membership"]["shadows"] == 4 and results["canaries"]["gradient"]["trainings"] == 8
+    assert not results["refuted"]
+
+
+def test_the_options_file_of_a_training_can_be_audited(audit, tmp_path):
+    write_backbone(tmp_path / "model")
+    (tmp_path / "run.toml").write_text('tune = "lp-lora"\nepochs = 1\nbatch-size = 96\nmonitor = false\n')
+    results = audit(model=tmp_path / "model", config=tmp_path / "run.toml")
+    assert results["method"] == "lp-lora" and not results["refuted"]

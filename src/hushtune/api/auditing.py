@@ -76,7 +76,7 @@ def _fine_tuning(
     source = training.model if module is None else module
     backbone = load_backbone(source, training.revision, training.image_size, training.seed, tensor_shape(data, module))
     if training.public_data is not None:
-        public = load_labelled(training.public_data, train.classes, DataOptions(classes=training.classes))
+        public = load_labelled(training.public_data, train.classes, DataOptions.build(classes=training.classes))
         refuse_overlap(public, train)
     subject = Tuning(training, backbone, train.unit_count, len(train.classes), public)
     return subject, Sites({LOCAL: train}, {LOCAL: data.test} if data.test else {})

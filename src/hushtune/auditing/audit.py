@@ -69,12 +69,11 @@ class Audit:
         if options.gradient_canaries != 0:
             findings = self._rehearse() if self._private else None
             canaries["gradient"] = self._gradient_canaries(findings or Findings())
-        attacks = ordinary["attacks"]
         results = {
             "format": FORMAT,
             "epsilon_claimed": options.epsilon if self._private else None,
             "epsilon_lower_bound": max(kind["epsilon_lower_bound"] for kind in canaries.values()),
-            "auc": attacks.get("lira", attacks["loss"])["auc"]["value"],
+            "auc": max(attack["auc"]["value"] for attack in ordinary["attacks"].values()),
             "delta": self._delta,
             "confidence": 1 - bounds.SIGNIFICANCE,
             "command": "simulate" if options.federated else "finetune",

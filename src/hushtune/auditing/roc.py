@@ -27,7 +27,8 @@ def _estimate(value: float, low: float, high: float) -> dict[str, float]:
 
 def _interval(hits: int, trials: int, doubt: float) -> tuple[float, float]:
     """Clopper and Pearson's."""
-    return tuple(stats.binomtest(hits, trials).proportion_ci(1 - doubt))  # type: ignore[return-value]
+    low, high = stats.binomtest(hits, trials).proportion_ci(1 - doubt)
+    return low, high
 
 
 def _auc(inside: Floats, outside: Floats) -> dict[str, float]:

@@ -17,8 +17,8 @@ def verdict(results: Mapping[str, Any]) -> dict[str, Any]:
         words = f"The claim of epsilon {claimed:g} is refuted. {' '.join(faults)} Publish no model trained this way."
     else:
         words = (
-            f"The claim of epsilon {claimed:g} stands: the attacks show only that epsilon is at least {bound:.2f}, "
-            "with 95% confidence."
+            f"The claim of epsilon {claimed:g} was not refuted: with 95% confidence, the attacks show only that "
+            f"epsilon is at least {bound:.2f}."
         )
     return {"refuted": bool(faults), "verdict": f"{words} {_LIMIT}", "notes": list(_notes(results))}
 

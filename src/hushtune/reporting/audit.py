@@ -34,7 +34,7 @@ def attack_table(results: Results) -> list[list[str]]:
         return [spell(figures["auc"], ".3f"), *(spell(rate, ".1%") for rate in rates)]
 
     def ranged(estimate: Mapping[str, float], form: str) -> str:
-        return f"{estimate['value']:{form}} ({estimate['low']:{form}} to {estimate['high']:{form}})"
+        return f"{estimate['value']:{form}} ({estimate['low']:{form}}–{estimate['high']:{form}})"
 
     ordinary = results["membership"]
     rows = [["Attack on ordinary units", "AUC", "TPR at 0.1% FPR", "TPR at 1% FPR", "Accuracy"]]
