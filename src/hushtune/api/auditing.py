@@ -11,19 +11,18 @@ from hushtune import console
 from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.auditing.audit import Audit, require_enough
 from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
-from hushtune.data import Data, load_labelled
+from hushtune.data import Data
 from hushtune.errors import RunError
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.registry import check_name
 from hushtune.files import make_private_folder, read_json, write_json
 from hushtune.models.backbone import load_backbone
 from hushtune.options.audit import AuditOptions
-from hushtune.options.data import DataOptions
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.simulate import SimulateOptions
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.reporting.audit import write_report
-from hushtune.single_site.selection import refuse_overlap
+from hushtune.single_site.selection import read_public
 
 RESULTS, REPORT = "audit.json", "report.html"
 
@@ -71,13 +70,11 @@ def audit(data: Any, **keywords: Any) -> AuditResult:
 def _fine_tuning(
     data: Data, training: FinetuneOptions, module: nn.Module | None, options: AuditOptions
 ) -> tuple[Subject, Sites]:
-    train, public = data.train, None
+    train = data.train
     require_enough({LOCAL: train.unit_count}, options)
     source = training.model if module is None else module
     backbone = load_backbone(source, training.revision, training.image_size, training.seed, tensor_shape(data, module))
-    if training.public_data is not None:
-        public = load_labelled(training.public_data, train.classes, DataOptions.build(classes=training.classes))
-        refuse_overlap(public, train)
+    public = None if training.public_data is None else read_public(training.public_data, data, training)
     subject = Tuning(training, backbone, train.unit_count, len(train.classes), public)
     return subject, Sites({LOCAL: train}, {LOCAL: data.test} if data.test else {})
 
