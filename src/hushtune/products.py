@@ -34,7 +34,7 @@ def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
         and rows.dtype == weight.dtype == torch.float32
         and rows.is_cpu
         and rows.layout == weight.layout == torch.strided
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and onednn_is_faster()
     )

@@ -246,3 +246,19 @@ def test_reduced_matmul_precision_never_reaches_the_clipping(interface):
         assert interface == "new" or torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_layer_that_made_up_examples_never_wake():
+    def forward(model, x):
+        rows = model.f(x.transpose(0, 1).flatten(0, 1))
+        return (rows.unflatten(0, (2, -1)).transpose(0, 1) * (x[..., :3] > 1)).sum(1)
+
+    model, batch = Custom(forward, f=nn.Linear(4, 3)).double(), (3 * torch.randn(6, 2, 4).double(), examples()[1])
+    assert_equal_sums(Clipper(model, cross_entropy, 0.1)(*batch), loop(model, batch, 0.1))
+
+
+@pytest.mark.parametrize("bound", [1e30, 1e300])
+def test_vast_bound_clips_nothing(bound):
+    model, (images, targets) = network().float(), examples()
+    batch = images.float(), targets
+    assert_equal_sums(Clipper(model, cross_entropy, bound)(*batch), loop(model, batch, math.inf), 1e-5)

@@ -68,3 +68,12 @@ def test_interpolated_positions_equal_the_loop(check_against_loop):
     # DINOv2 interpolates in float32 whatever its dtype, and rounding doesn't commute with a unit's mean.
     with Exactly():
         check_against_loop(model, images)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_training_mode_with_every_kind_of_dropout_stays_fast(attention):
+    chances = {"drop_path_rate": 0.3, "hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
+    model = hf.Dinov2ForImageClassification(hf.Dinov2Config(**VISION, **chances, attn_implementation=attention))
+    clipper = Clipper(model.train(), cross_entropy)
+    assert clipper.preflight(torch.randn(1, 3, 16, 16), torch.zeros(1, dtype=torch.int64)).draws
+    assert clipper.slow_reason is None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ class Clipper:
     def __init__(self, model: nn.Module, loss_fn: LossFunction, max_grad_norm: float = 1.0) -> None:
         if not isinstance(model, nn.Module) or not callable(loss_fn):
             raise ModelError("Clipper takes a torch.nn.Module, and then a function that gives one loss per example.")
-        if not isinstance(max_grad_norm, Real) or not max_grad_norm > 0:
+        if not hasattr(max_grad_norm, "__float__") or not max_grad_norm > 0:
             raise OptionError(f"max_grad_norm is {max_grad_norm!r}. Give a number above 0, such as 1.0.")
         self._objective = Objective(model, loss_fn)
         keep_freed_memory()
@@ -146,9 +145,10 @@ class Clipper:
                 raise
             route.channels_last = False  # Which layout a layer gets varies with the batch, and view() may mind.
             return self._add_together(totals, load, members)
+        bound = min(self._bound, math.sqrt(torch.finfo(tape.dtype).max) / 2)  # So that its square is finite.
         # Both comparisons are false for NaN.
-        settled = (tape.squares < math.inf) & (tape.doubt <= tape.squares.clamp(min=self._bound**2).mul_(_MOST_DOUBT))
-        factors = tape.squares.rsqrt().mul_(self._bound).clamp_(max=1)
+        settled = (tape.squares < math.inf) & (tape.doubt <= tape.squares.clamp(min=bound**2).mul_(_MOST_DOUBT))
+        factors = tape.squares.rsqrt().mul_(bound).clamp_(max=1)
         if settled.all():  # The one wait for the device in a micro-batch.
             tape.add_to(totals, factors)
             return ()

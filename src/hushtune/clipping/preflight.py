@@ -136,6 +136,10 @@ def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop
         wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
     if wrong:
         raise NoFastPath(f"the fast gradient of {min(wrong)} differs from that of a loop over examples")
+    for stop in stops:
+        merged = stop.output.axis is not None and stop.output.sizes[stop.output.axis] > 1
+        if merged and not any(loop.sums[name].any() for name in stop.parameters):
+            raise NoFastPath(f"made-up examples give {min(stop.parameters)} no gradient to check its rule against")
     return route, formed_numbers
 
 

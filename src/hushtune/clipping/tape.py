@@ -133,8 +133,8 @@ class Tape(OperationMode):
                 raise NoFastPath(f"{name} is used in a way that no rule covers")
         self._last_gram = None
         self._pull_back()
-        for name in list(self._parts):
-            self._measure(str(name), Formed(self._parts.pop(name)))
+        for key in list(self._parts):
+            self._measure(str(key), Formed(self._parts.pop(key)))
 
     def _pull_back(self) -> None:
         """Carry the gradients of tensors computed from parameters back to those parameters, unit by unit."""
