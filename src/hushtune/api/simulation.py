@@ -1,5 +1,6 @@
 """``hushtune.simulate``: deal the data to sites, run a federated method, and write the run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,7 @@ class Job:
     sites: Sites
     model: nn.Module | None
     twin: Run | None
+    test_fingerprint: str | None
 
     def run(self, prepaid: Prepaid | None = None) -> Run:
         with open_run(self.proposal, prepaid) as folder:
@@ -63,7 +65,7 @@ class Job:
         if self.twin is not None:
             metrics |= figures.fairness(metrics["sites"], self.twin.metrics["sites"])
         metrics = {"method": name, **metrics, "settings": simulation.method.settings, "diagnostics": diagnostics}
-        folder.write_metrics(metrics)
+        folder.write_metrics(metrics | {"test_fingerprint": self.test_fingerprint})
         if registry.learns_prompts(name):
             from hushtune.reporting.prompts import write_report
         else:
@@ -83,6 +85,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
     method = registry.build_method(federation, model=model)
     plans = make_plans(method)
     fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
+    source = options.model if model is None else model
     proposal = Proposal(
         "simulate",
         options,
@@ -92,9 +95,9 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
         plans,
         method.settings,
         (*sites.notes, *method.notes),
-        parent_statements(options.model if model is None else model, options.epsilon < float("inf"), train.unit_column),
+        parent_statements(source, options.epsilon < math.inf, train.unit_column, options.revision),
     )
-    return Job(proposal, method, sites, model, twin)
+    return Job(proposal, method, sites, model, twin, loaded.test.fingerprint() if loaded.test else None)
 
 
 def _twin(options: SimulateOptions, federation: Federation) -> Run | None:

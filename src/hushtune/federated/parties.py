@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hushtune import console
 from hushtune.data.imageset import ImageSet
 from hushtune.errors import RunError
 from hushtune.federated.messages import MessageError, check, decode, encode
@@ -24,13 +25,16 @@ def make_plans(method: Method, sites: Iterable[str] | None = None) -> dict[str, 
     """Each site's plan. Sites that differ only in N, and not in any sample rate, share one calibration."""
     options, units = method.federation.options, method.federation.units
     plans, calibrated = {}, {}
-    for site in units if sites is None else sites:
-        requests, count = method.budget(site), units[site]
-        delta = options.delta or default_delta(count)
-        key = (tuple(replace(r, batch_size=r.sample_rate(count)) for r in requests), delta, delta < 1 / count)
-        if key not in calibrated:
-            calibrated[key] = make_plan(requests, count, options.epsilon, delta)
-        plans[site] = replace(calibrated[key], units=count)
+    names = list(units if sites is None else sites)
+    with console.progress("Planning", len(names)) as advance:
+        for site in names:
+            requests, count = method.budget(site), units[site]
+            delta = options.delta or default_delta(count)
+            key = (tuple(replace(r, batch_size=r.sample_rate(count)) for r in requests), delta, delta < 1 / count)
+            if key not in calibrated:
+                calibrated[key] = make_plan(requests, count, options.epsilon, delta)
+            plans[site] = replace(calibrated[key], units=count)
+            advance()
     return plans
 
 
