@@ -143,7 +143,7 @@ class Partition:
         homes = np.array([places[label_key(cell)] for cell in cells])
         owners = np.empty(train.unit_count, np.int64)
         owners[train.units] = homes
-        if len(astray := np.flatnonzero(owners[train.units] != homes)):
+        if astray := np.flatnonzero(owners[train.units] != homes).tolist():
             assert train.unit_column is not None
             first, units = astray[0], train.columns[train.unit_column]
             raise DataError(

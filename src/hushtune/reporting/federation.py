@@ -50,7 +50,8 @@ def _updates(first: Figures, sites: Sequence[Figures]) -> Figure:
         names = [name for name in first["points"] if groups[name] == group]
         points = np.array([first["points"][name] for name in names]).reshape(-1, 2)
         colours = _colours(np.array([np.argmax(first["posteriors"][name]) for name in names], dtype=int))
-        axes.scatter(*points.T, s=22, c=colours, marker=_MARKERS[group % len(_MARKERS)], linewidths=0, alpha=0.8)
+        marker = _MARKERS[group % len(_MARKERS)]
+        axes.scatter(points[:, 0], points[:, 1], s=22, c=colours, marker=marker, linewidths=0, alpha=0.8)
     for cluster, (mean, deviation) in enumerate(zip(first["means"], first["deviations"], strict=True)):
         axes.add_patch(Circle(mean, 2 * deviation, fill=False, color=_colours(cluster)))
     axes.set(xlabel="First direction", ylabel="Second direction", title="The first round's updates")

@@ -96,8 +96,7 @@ class KMeans(FedAvg):
         learned = [outcome.models[old] + update for old, update in zip(before, outcome.updates.values(), strict=True)]
         points = mixture.principal_coordinates(mixture.gram_matrix(learned))
         labels = mixture.k_means(points, clusters, self.federation.options.seed)
-        overlaps = np.zeros((clusters, clusters))
-        np.add.at(overlaps, (labels, before), 1)
+        overlaps = np.eye(clusters)[labels].T @ np.eye(clusters)[before]
         numbers = linear_sum_assignment(overlaps, maximize=True)[1]  # Clusters keep their numbers.
         return outcome.assignment | dict(zip(outcome.updates, numbers[labels].tolist(), strict=True))
 
