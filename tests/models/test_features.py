@@ -79,8 +79,18 @@ class Counting(nn.Module):
         return pixels
 
 
+class Forwards(nn.Module):
+    def forward(self, pixels):
+        return pixels.cumsum(0)
+
+
 @pytest.mark.parametrize(
-    ("layer", "message"), [(nn.BatchNorm2d(3, track_running_stats=False), "other images"), (Counting(), "0.seen")]
+    ("layer", "message"),
+    [
+        (Forwards(), "other images"),
+        (nn.BatchNorm2d(3, track_running_stats=False), "other images"),
+        (Counting(), "0.seen"),
+    ],
 )
 def test_an_encoder_that_mixes_or_records_images_is_refused(layer, message):
     backbone = load_backbone(nn.Sequential(layer, nn.Flatten(), nn.Linear(48, 2)), image_size=4)

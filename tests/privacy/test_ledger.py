@@ -115,3 +115,13 @@ def test_of_racing_processes_exactly_one_gets_the_last_of_a_cap(ledger):
         process.join(120)
     assert sorted(process.exitcode for process in processes) == [0, 2, 2, 2, 2, 2]
     assert len(ledger.entries()) == 1
+
+
+@pytest.mark.parametrize("other", ["/scans/2024/train.csv", "/scans", "short"])
+def test_a_cap_on_a_path_covers_its_alias_and_the_paths_in_and_around_it(ledger, other):
+    ledger.set_cap("/scans/2024", Cap(5, 1e-5), alias="short")
+    ledger.set_cap("/scans/2024", Cap(1.5, 1e-5))
+    ledger.charge(entry("a", dataset=other))
+    with pytest.raises(BudgetError, match="pass the cap"):
+        ledger.charge(entry("b", dataset="/scans/2024"))
+    ledger.charge(entry("c", dataset="/scans/2024-copy"))

@@ -124,3 +124,16 @@ def test_a_run_over_the_cap_is_refused_before_it_reads_a_pixel(train, tmp_path, 
         train(dataset="scans")
     assert not (tmp_path / "run").exists()
     assert not Ledger().entries()
+
+
+def test_a_sweeps_run_resumes_through_its_sweep_alone(train, tmp_path, colours, tiny_model, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    options = {"model": tiny_model, "epsilon": 3, "tune": "lp-fft"}
+    grid = {"command": "finetune", "options": options, "grid": {"seed": [0, 1]}}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Curator, "sample", interrupt)
+        hushtune.sweep(grid, colours, out=tmp_path / "sweep")
+    with pytest.raises(hushtune.HushtuneError, match="belongs to a sweep"):
+        train(next((tmp_path / "sweep" / "runs").iterdir()), resume=True)

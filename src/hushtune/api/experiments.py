@@ -112,6 +112,11 @@ def sweep(
         folder.check_data(first.dataset or loaded.name, fingerprint)
     else:
         proposals = list(_plan(expanded, loaded))
+        if len({repr(proposal.parents) for proposal in proposals if proposal.guarantee}) > 1:
+            raise OptionError(
+                "The sweep's runs start from different models, and one is an earlier release. The run that you pick "
+                "would depend on that release without stating it. Give the whole sweep one --model."
+            )
         folder = SweepFolder.propose(path, proposals, fingerprint)
     entry = folder.private_entry
     epsilon, delta = (entry.epsilon, entry.delta) if entry else (None, None)

@@ -8,13 +8,12 @@ from torch import nn
 
 from hushtune import console
 from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
-from hushtune.data import Data, ImageSet, load_labelled
+from hushtune.data import Data, ImageSet
 from hushtune.errors import DataError
 from hushtune.inference.scores import score
 from hushtune.models.backbone import load_backbone
 from hushtune.models.devices import choose_device
 from hushtune.models.export import export_model
-from hushtune.options.data import DataOptions
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
@@ -25,7 +24,7 @@ from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_r
 from hushtune.runs.release import Run, parent_statements
 from hushtune.single_site.monitor import Monitor, require_tensorboard
 from hushtune.single_site.recipe import Recipe, choose_recipe, poor_prospects
-from hushtune.single_site.selection import PublicSelector, refuse_overlap
+from hushtune.single_site.selection import PublicSelector, read_public
 from hushtune.single_site.tuning import FineTuning
 from hushtune.training.distributed import join_ranks
 
@@ -69,10 +68,9 @@ class Job:
         plan = self._recipe.plan(units, options.epsilon, options.delta)
         fingerprints = {"data": data.train.fingerprint(), "model": self._backbone.identity()}
         self._public: ImageSet | None = None
-        notes = []
+        notes = ["The shape of the model's input counts as public."] if shape else []
         if options.public_data is not None:
-            self._public = load_labelled(options.public_data, data.train.classes, DataOptions(classes=options.classes))
-            refuse_overlap(self._public, data.train)
+            self._public = read_public(options.public_data, data, options)
             notes.append("A checkpoint was chosen on images that were declared public. They are not protected.")
         fingerprints["public data"] = self._public.fingerprint() if self._public else ""
         guarantee = plan.private and options.insecure_noise_seed is None
@@ -85,8 +83,12 @@ class Job:
             {_PARTY: plan},
             self._recipe.to_json(),
             notes,
-            parent_statements(source, guarantee, data.train.unit_column),
+            parent_statements(source, guarantee, data.train.unit_column, options.revision),
         )
+
+    def check(self) -> None:
+        """Run the preflight alone, for a sweep that is charged before its runs start. It uses the job up."""
+        self._tuning(self._recipe)
 
     def run(self, prepaid: Prepaid | None = None, ranks: Ranks = ALONE) -> Run:
         """Under torchrun the first rank alone charges the ledger and writes."""
@@ -151,7 +153,7 @@ class Job:
         metrics: dict[str, Any] = {"accuracy": None, "method": recipe.tune, "tune": recipe.tune, "seconds": seconds}
         metrics |= {"settings": recipe.to_json(), "skipped": len(self.data.skipped)}
         if test is not None:
-            metrics |= score(tuning.logits(test), test.labels, classes)
+            metrics |= score(tuning.logits(test), test.labels, classes) | {"test_fingerprint": test.fingerprint()}
         for watcher in watchers.values():
             metrics |= watcher.metrics()
         folder.write_metrics(metrics)

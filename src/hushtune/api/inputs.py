@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hushtune.data import Data, load_data
+from hushtune.errors import DataError
 from hushtune.options.training import TrainingOptions
 
 T = TypeVar("T", bound=TrainingOptions)
@@ -33,4 +34,8 @@ def ledger_name(data: Data, options: TrainingOptions) -> str:
 def tensor_shape(data: Data, module: nn.Module | None) -> tuple[int, ...] | None:
     """The shape of the tensors that a Dataset yields for a user's module. It is the model's, and so public."""
     tensor = getattr(data.train.source, "tensor", None)
-    return tuple(tensor(int(data.train.rows[0])).shape) if tensor and module is not None else None
+    if tensor is None or module is None:
+        return None
+    if len(data.sizes) > 1 or len(data.modes) > 1:
+        raise DataError("The Dataset's tensors differ in shape. Resize them all to the shape that the model takes.")
+    return tuple(tensor(int(data.train.rows[0])).shape)

@@ -7,22 +7,22 @@ from hushtune.errors import OptionError
 from hushtune.privacy.ledger import Cap, Ledger, spent
 
 
-def set_cap(dataset: str, cap: Cap, ledger: Ledger) -> list[str]:
-    """Cap a data set, and return the names that it goes by.
+def ledger_key(dataset: str) -> str:
+    """A path that exists goes by the name that a run on it is charged under."""
+    if not Path(dataset).expanduser().exists():
+        return dataset
+    from hushtune.data import dataset_name
 
-    A run on a path is charged under that path's resolved name, unless ``--dataset`` names it. So a name that
-    is also a path is capped both ways: a cap that no run meets would protect nothing.
-    """
+    return dataset_name(dataset)
+
+
+def set_cap(dataset: str, cap: Cap, ledger: Ledger) -> str:
+    """Returns the capped name. A path's spelling becomes its alias, since runs may pass that as ``--dataset``."""
     if not dataset.strip():
         raise OptionError("The data set's name is empty. Give its path, or the name that runs pass as --dataset.")
-    names = [dataset]
-    if Path(dataset).expanduser().exists():
-        from hushtune.data import dataset_name
-
-        names = list(dict.fromkeys([dataset_name(dataset), dataset]))
-    for name in names:
-        ledger.set_cap(name, cap)
-    return names
+    name = ledger_key(dataset)
+    ledger.set_cap(name, cap, None if name == dataset else dataset)
+    return name
 
 
 def accounts(ledger: Ledger) -> list[dict[str, Any]]:
@@ -31,13 +31,22 @@ def accounts(ledger: Ledger) -> list[dict[str, Any]]:
         return []
     caps, entries = ledger.caps(), ledger.entries()
     summary = []
-    for name in dict.fromkeys([*(entry.dataset for entry in entries), *caps]):
-        own, cap = [entry for entry in entries if entry.dataset == name], caps.get(name)
+    uncapped = [e.dataset for e in entries if not any(cap.covers(name, e.dataset) for name, cap in caps.items())]
+    for name in dict.fromkeys([*caps, *uncapped]):
+        cap = caps.get(name)
+        own = [entry for entry in entries if (cap.covers(name, entry.dataset) if cap else entry.dataset == name)]
         covered = [entry for entry in own if entry.guarantee]
         epsilon = spent(own, cap) if cap else sum(entry.epsilon for entry in covered)
         delta = cap.delta * epsilon / cap.epsilon if cap else sum(entry.delta for entry in covered)
         runs = [
-            {"time": e.time, "kind": e.kind, "guarantee": e.guarantee, "epsilon": e.epsilon, "out": e.place}
+            {
+                "dataset": e.dataset,
+                "time": e.time,
+                "kind": e.kind,
+                "guarantee": e.guarantee,
+                "epsilon": e.epsilon,
+                "out": e.place,
+            }
             | {"delta": e.delta if e.guarantee else None, "charge": e.charge(cap) if cap else None}
             for e in own
         ]

@@ -125,6 +125,7 @@ def _merge_adapters(network: Any, backbone: Backbone, folder: Path) -> None:
 def _save_stock(network: Any, processor: Any, classes: Sequence[str], folder: Path) -> None:
     network.config.id2label = dict(enumerate(classes))
     network.config.label2id = {name: number for number, name in enumerate(classes)}
+    network.config.hushtune_statement = "privacy.json"  # Tells a later run, even from a hub, to look for it.
     network.config.problem_type = "single_label_classification"
     for config in (network.config, *(getattr(network.config, part) for part in network.config.sub_configs)):
         if config is not None:

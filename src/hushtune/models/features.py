@@ -106,16 +106,18 @@ class Encoder:
         """Features of made-up images, which are public. Computing them proves that images don't interact."""
         generator = torch.Generator().manual_seed(0)
         first = torch.rand(3, *self.input_shape, generator=generator)
-        second = torch.cat([first[:1], 3 * torch.randn(2, *self.input_shape, generator=generator)])
+        others = 3 * torch.randn(first.shape, generator=generator)
         buffers = {name: buffer.clone() for name, buffer in self._runner.named_buffers()}
-        features, again = self.encode(first), self.encode(second)
+        features = self.encode(first)
+        # Each image in turn keeps its place among new neighbours: influence may run in one direction only.
+        again = [self.encode(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
         changed = [name for name, now in self._runner.named_buffers() if not torch.equal(now, buffers[name])]
         if changed:
             raise ModelError(
                 f"The model writes to its buffer '{changed[0]}' as it runs, which would record private images. "
                 "Make that layer read-only in eval mode."
             )
-        if not torch.allclose(features[0], again[0], rtol=1e-5, atol=1e-7, equal_nan=True):
+        if not torch.allclose(features, torch.stack(again), rtol=1e-5, atol=1e-7, equal_nan=True):
             raise ModelError(
                 "In this model an image's features depend on the other images in its batch, or on chance, so no "
                 "guarantee would hold. Replace layers that use batch statistics, such as BatchNorm without "

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from hushtune.errors import OptionError
 from hushtune.options.text import decode_text
@@ -33,6 +33,11 @@ class Options(BaseModel):
     """A field's name is its keyword and its TOML key, and with dashes its flag. Its description is its help."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
     @classmethod
     def build(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:

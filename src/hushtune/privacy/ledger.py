@@ -10,7 +10,7 @@ import math
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _NOW = "time TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%SZ', 'now'))"
 _TABLES = {
     "entries": "id TEXT UNIQUE NOT NULL, dataset TEXT NOT NULL, unit TEXT, kind TEXT NOT NULL, "
     "guarantee INTEGER NOT NULL, runs TEXT NOT NULL, place TEXT NOT NULL",
-    "caps": "dataset TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL",
+    "caps": "dataset TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL, alias TEXT",
     "seals": "id TEXT UNIQUE NOT NULL, digest TEXT NOT NULL",
 }
 Runs = tuple[tuple[Plan, ...], ...]
@@ -35,6 +35,15 @@ Runs = tuple[tuple[Plan, ...], ...]
 class Cap:
     epsilon: float
     delta: float
+    aliases: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def covers(self, capped: str, dataset: str) -> bool:
+        """A cap on a path also covers the paths inside it and around it, which may hold the same images."""
+        if dataset == capped or dataset in self.aliases:
+            return True
+        first, second = Path(capped), Path(dataset)
+        absolute = first.is_absolute() and second.is_absolute()
+        return absolute and (first.is_relative_to(second) or second.is_relative_to(first))
 
 
 @dataclass(frozen=True)
@@ -115,13 +124,13 @@ class Ledger:
         if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
             raise RunError(f"The ledger {self.path} was written by a newer hushtune. Upgrade hushtune.")
 
-    def set_cap(self, dataset: str, cap: Cap) -> None:
-        """The latest cap holds. Earlier ones stay on record."""
+    def set_cap(self, dataset: str, cap: Cap, alias: str | None = None) -> None:
+        """The latest cap holds. Earlier ones stay on record. Runs under an ``alias`` share the cap."""
         if not (0 < cap.epsilon < math.inf and accounting.SMALLEST_DELTA <= cap.delta < 1):
             raise OptionError("A cap needs a finite --epsilon above 0, and a --delta between 1e-12 and 1.")
         with self._transaction() as database:
-            row = (dataset, cap.epsilon, cap.delta)
-            database.execute("INSERT INTO caps (dataset, epsilon, delta) VALUES (?, ?, ?)", row)
+            row = (dataset, cap.epsilon, cap.delta, alias)
+            database.execute("INSERT INTO caps (dataset, epsilon, delta, alias) VALUES (?, ?, ?, ?)", row)
 
     def caps(self) -> dict[str, Cap]:
         with self._transaction() as database:
@@ -140,7 +149,11 @@ class Ledger:
                         "This run's plan is not the one that the ledger was charged for. Start a new run."
                     )
                 return
-            _admit(entry, _entries(database, "dataset = ?", (entry.dataset,)), _caps(database).get(entry.dataset))
+            earlier = _entries(database, "1", ())
+            _same_unit(entry, [other for other in earlier if other.dataset == entry.dataset])
+            for name, cap in _caps(database).items():
+                if cap.covers(name, entry.dataset):
+                    _within_cap(entry, [other for other in earlier if cap.covers(name, other.dataset)], name, cap)
             if not dry_run:
                 runs = json.dumps([[plan.to_json() for plan in run] for run in entry.runs])
                 database.execute(
@@ -164,8 +177,13 @@ class Ledger:
 
 
 def _caps(database: sqlite3.Connection) -> dict[str, Cap]:
-    rows = database.execute("SELECT dataset, epsilon, delta FROM caps ORDER BY rowid")
-    return {dataset: Cap(epsilon, delta) for dataset, epsilon, delta in rows}
+    caps: dict[str, Cap] = {}
+    for name, epsilon, delta, alias in database.execute(
+        "SELECT dataset, epsilon, delta, alias FROM caps ORDER BY rowid"
+    ):
+        aliases = caps[name].aliases if name in caps else frozenset()
+        caps[name] = Cap(epsilon, delta, aliases | {alias} if alias else aliases)
+    return caps
 
 
 def _entries(database: sqlite3.Connection, condition: str, values: tuple[str, ...]) -> list[Entry]:
@@ -182,28 +200,30 @@ def _read_runs(text: str) -> Runs:
     return tuple(tuple(map(Plan.from_json, run)) for run in json.loads(text))
 
 
-def _admit(entry: Entry, earlier: list[Entry], cap: Cap | None) -> None:
+def _same_unit(entry: Entry, earlier: list[Entry]) -> None:
     def named(unit: str | None) -> str:
         return "one image" if unit is None else f"the column '{unit.casefold()}'"
 
     for other in earlier:
         if other.guarantee and entry.guarantee and named(other.unit) != named(entry.unit):
             raise BudgetError(
-                f"The ledger keeps '{entry.dataset}' with {named(other.unit)} as its unit, and this run's unit "
+                f"The ledger keeps '{other.dataset}' with {named(other.unit)} as its unit, and this run's unit "
                 f"is {named(entry.unit)}. Epsilons of different units can't be added. Use the same --unit, or "
                 "start a separate account with --dataset NAME."
             )
-    if cap is None:
-        return
+
+
+def _within_cap(entry: Entry, earlier: list[Entry], name: str, cap: Cap) -> None:
+    _same_unit(entry, earlier)
     if not entry.guarantee:
         raise BudgetError(
-            f"'{entry.dataset}' has a cap of epsilon {cap.epsilon:g}, which refuses audits and runs without a "
+            f"'{name}' has a cap of epsilon {cap.epsilon:g}, which refuses audits and runs without a "
             "guarantee. Use a finite --epsilon and no --insecure-noise-seed, or use public data."
         )
     used, charge = spent(earlier, cap), entry.charge(cap)
     if used + charge > cap.epsilon:
         raise BudgetError(
-            f"This would pass the cap on '{entry.dataset}': of epsilon {cap.epsilon:g} at delta {cap.delta:g}, "
+            f"This would pass the cap on '{name}': of epsilon {cap.epsilon:g} at delta {cap.delta:g}, "
             f"{used:.4g} is spent and {max(0.0, cap.epsilon - used):.4g} is left, but the plan's charge is "
             f"{charge:.4g}. Nothing was charged. Lower --epsilon, or have the cap raised with 'hushtune ledger cap'."
         )

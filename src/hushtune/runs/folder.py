@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from hushtune import __version__, console
+from hushtune import console
 from hushtune.errors import HushtuneError, RunError
 from hushtune.files import read_json, sync, to_json, write_atomically, write_json
 from hushtune.options.training import TrainingOptions
@@ -112,7 +113,7 @@ class RunFolder:
         if not staged.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            description = {"format": release.FORMAT, "hushtune": __version__, **export(partial)}
+            description = {"format": release.FORMAT, "hushtune": version("hushtune"), **export(partial)}
             usage = description.pop("usage", "")
             write_json(partial / release.DESCRIPTION, description)
             statement = self.statement() | release.hash_files(partial)
@@ -204,6 +205,8 @@ def _new_record(proposal: Proposal, prepaid: Prepaid | None) -> dict[str, Any]:
 def _same_run(stored: dict[str, Any], now: dict[str, Any], out: Path) -> dict[str, Any]:
     if stored.get("format") != FORMAT:
         raise RunError(f"The run in {out} has a format that this version can't read. Upgrade hushtune.")
+    if "/" in stored["id"] and stored["id"] != now["id"]:
+        raise RunError(f"The run in {out} belongs to a sweep. Repeat the 'hushtune sweep' command with --resume.")
     changes = [
         f"the {key} (it was {stored[key]})" for key in ("command", "dataset", "ledger") if stored[key] != now[key]
     ]

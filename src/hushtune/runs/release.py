@@ -8,7 +8,7 @@ from typing import Any
 
 from hushtune.errors import OptionError, RunError
 from hushtune.files import read_json
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.statement import Statement, problems
 
 FORMAT = 1
 STATEMENT = "privacy.json"
@@ -63,7 +63,9 @@ def hash_files(folder: Path) -> dict[str, dict[str, str]]:
     return tables
 
 
-def parent_statements(model: object, private: bool, unit_column: str | None) -> list[Statement]:
+def parent_statements(
+    model: object, private: bool, unit_column: str | None, revision: str | None = None
+) -> list[Statement]:
     """The statement of the release that training starts from, if it starts from one.
 
     Nothing in a release says which data it saw, so a parent always counts as having seen this data.
@@ -71,10 +73,13 @@ def parent_statements(model: object, private: bool, unit_column: str | None) -> 
     source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
     if not source or not private:
         return []
-    path = Path(source).expanduser() / STATEMENT
-    if not path.is_file():
+    folder = Path(source).expanduser()
+    path = folder / STATEMENT if folder.is_dir() else _statement_on_hub(source, revision)
+    if path is None or not path.is_file():
         return []
     parent = read_json(path)
+    if not isinstance(parent, dict) or (parent.get("guarantee", True) and problems(parent)):
+        raise RunError(f"The statement of {source} doesn't verify, so no composed epsilon would. Restore {path}.")
     if not parent.get("guarantee", True):
         raise OptionError(
             f"The model in {source} was trained without a guarantee, and a model started from it would leak "
@@ -87,3 +92,22 @@ def parent_statements(model: object, private: bool, unit_column: str | None) -> 
             f"the folder without {STATEMENT}."
         )
     return [parent]
+
+
+def _statement_on_hub(model: str, revision: str | None) -> Path | None:
+    """The model has been loaded, so its config is in the hub's cache. A release's config names its statement."""
+    import huggingface_hub as hub
+
+    try:
+        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    except ValueError:  # No hub id.
+        return None
+    if not isinstance(config, str) or "hushtune_statement" not in read_json(Path(config)):
+        return None
+    try:
+        return Path(hub.hf_hub_download(model, STATEMENT, revision=revision))
+    except Exception as error:  # Hub and HTTP errors share no base class.
+        raise RunError(
+            f"'{model}' was trained by hushtune, and its {STATEMENT} is needed for the composed epsilon, but it "
+            "can't be fetched. Download the whole release, and give its folder as --model."
+        ) from error

@@ -11,7 +11,7 @@ from hushtune.models.classifier import trainable_size
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.privacy.calibration import Request, gaussian_multiplier, make_plan
 from hushtune.privacy.plan import Plan, default_delta
-from hushtune.training.probe_rules import ProbeSettings, choose_probe
+from hushtune.training.probe_rules import PROBE, ProbeSettings, choose_probe
 
 BACKBONE = "backbone"
 _SMALL_NETWORK = 1_000_000  # Parameters. A user's module below this is taken to train from scratch.
@@ -89,17 +89,19 @@ def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, clas
     if size == 0:
         raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
     rank = options.lora_rank if tune.endswith("lora") else None
-    share, probe = 0.0, None
-    if tune.startswith("lp-"):
-        share = options.lp_share or probe_share(noise, classes)
-        probe = choose_probe(noise / math.sqrt(share), units, classes, backbone.width)
+    share = (options.lp_share or probe_share(noise, classes)) if tune.startswith("lp-") else 0.0
     epochs = options.epochs or (20 if scratch else 3)
-    # Without noise, many small steps learn most. With it, a few large ones do as well and cost less.
-    wanted = (20 * epochs if scratch else 10 * epochs) if noise else math.inf
-    batch_size = min(options.batch_size or min(max(round(units * epochs / wanted), 64), 1024), units)
+    # Without noise, many small steps learn most. With it, a few large ones spend the budget better.
+    steps_an_epoch = (20 if scratch else 8) if noise else math.inf
+    batch_size = min(options.batch_size or min(max(round(units / steps_an_epoch), 64), 1024), units)
     steps = math.ceil(epochs * units / batch_size)
+    # Sampled steps need more noise than their share suggests, and the probe shares that cost. An outline of the
+    # plan tells each phase what it will really get.
+    requests = [Request(BACKBONE, steps, batch_size, 1 - share)] + ([Request(PROBE, share=share)] if share else [])
+    outline = make_plan(requests, units, options.epsilon, options.delta)
+    probe = choose_probe(outline.deviation(PROBE, 1.0), units, classes, backbone.width) if share else None
     # Under noise Adam moves a weight by about lr·√steps. The weaker the signal, the less such drift is worth.
-    walk, noise = math.sqrt(max(steps, 10)), noise / math.sqrt(1 - share)
+    walk, noise = math.sqrt(max(steps, 10)), outline.deviation(BACKBONE, 1.0) / math.sqrt(steps)
     most = _MOST_DRIFT["lora" if rank else "scratch" if scratch else "pretrained"]
     drift = min(_DRIFT_PER_SIGNAL * _signal(noise, trainable_size(backbone, rank)), most)
     # Where the signal shows through, a row's weights all move one way, and their logit √width times as far.
@@ -111,9 +113,9 @@ def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, clas
 
 
 def probe_share(noise: float, classes: int) -> float:
-    """The probe's need falls as the units a class outgrow the noise, from nine tenths of the budget to three."""
+    """The probe's need falls as the units a class outgrow the noise, from 95% of the budget to 60%."""
     per_class = 1 / (noise * classes) if noise else math.inf
-    return round(min(max(0.9 - 0.2 * math.log2(max(per_class / 50, 1)), 0.3), 0.9), 2)
+    return round(max(0.95 - 0.06 * math.log2(max(per_class / 25, 1)), 0.6), 2)
 
 
 def _choose_tune(

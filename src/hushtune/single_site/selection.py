@@ -5,25 +5,33 @@ Both are post-processing: the weights are already noisy, and the score reads not
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from hushtune import console
-from hushtune.data import ImageSet
+from hushtune.data import Data, ImageSet, dataset_name, load_labelled
+from hushtune.data.findings import shared_units
 from hushtune.errors import DataError
+from hushtune.options.data import DataOptions
 from hushtune.single_site.tuning import FineTuning
 
 _CHECKS = 10
 
 
-def refuse_overlap(public: ImageSet, train: ImageSet) -> None:
-    if shared := len(set(public.digests) & set(train.digests)):
-        raise DataError(
-            f"{shared} images of --public-data are also private training images, which may not steer training. "
-            "Give --public-data images that really are public."
-        )
+def read_public(path: Path, private: Data, options: DataOptions) -> ImageSet:
+    """Refuses what can be seen not to be public. The rest is the user's word."""
+    remedy = "Private data may not steer training: give --public-data images that really are public."
+    if dataset_name(path) == private.name:
+        raise DataError(f"--public-data is the private data itself. {remedy}")
+    public = load_labelled(path, private.train.classes, DataOptions(classes=options.classes, unit=options.unit))
+    if shared := len(set(public.digests) & set(private.train.digests)):
+        raise DataError(f"{shared} images of --public-data are also private training images. {remedy}")
+    if units := shared_units(private.train, public):
+        raise DataError(f"{len(units)} units of --public-data are also in the private training data. {remedy}")
+    return public
 
 
 class PublicSelector:

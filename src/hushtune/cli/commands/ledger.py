@@ -24,9 +24,9 @@ def cap(
     from hushtune.privacy.ledger import Cap, Ledger
 
     book = Ledger(ledger)
-    names = ledgers.set_cap(dataset, Cap(epsilon, delta), book)
+    name = ledgers.set_cap(dataset, Cap(epsilon, delta), book)
     for account in ledgers.accounts(book):
-        if account["dataset"] in names:
+        if account["dataset"] == name:
             print(_headline(account))
             if uncovered := sum(not run["guarantee"] for run in account["runs"]):
                 console.warn(f"{uncovered} earlier runs had no guarantee. The cap says nothing of what they wrote.")
@@ -46,8 +46,10 @@ def show(
     book = Ledger(ledger)
     if ledger is not None and not book.path.exists():
         raise OptionError(f"There is no ledger at {ledger}. Check the path, or leave --ledger out for the default.")
-    wanted = (dataset, str(Path(dataset).resolve())) if dataset else None
-    accounts = [account for account in ledgers.accounts(book) if not wanted or account["dataset"] in wanted]
+    accounts = ledgers.accounts(book)
+    if dataset:
+        wanted = {dataset, ledgers.ledger_key(dataset)}
+        accounts = [a for a in accounts if wanted & {a["dataset"], *(run["dataset"] for run in a["runs"])}]
     if as_json:
         print(to_json({"format": 1, "ledger": str(book.path), "datasets": accounts}), end="")
         return
