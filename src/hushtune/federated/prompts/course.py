@@ -42,7 +42,7 @@ class Course:
 
     @property
     def exchanges(self) -> int:
-        return self.settings.in_features + self.settings.rounds + 1
+        return self.settings.centred + self.settings.rounds + 1
 
     @cached_property
     def pooled_features(self) -> ImageFeatures:
@@ -61,7 +61,7 @@ class Course:
 
     def step(self, number: int) -> int:
         """Which round of training the exchange ``number`` is."""
-        return number - self.settings.in_features
+        return number - self.settings.centred
 
     def stage(self, number: int) -> Stage:
         step = self.step(number)

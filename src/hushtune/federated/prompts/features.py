@@ -1,13 +1,11 @@
 """Image features for a prompt run: computed once, and with patches kept on disk."""
 
 import tempfile
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from hushtune.data.imageset import ImageSet
 from hushtune.files import cache_folder, make_private_folder
@@ -20,11 +18,6 @@ class ImageFeatures:
     def __init__(self, model: PromptModel, patches: bool) -> None:
         self._encoder, self._patches = model.encoder(patches), patches
         self._known: WeakKeyDictionary[ImageSet, Tensor] = WeakKeyDictionary()
-
-    @cached_property
-    def public_centre(self) -> Tensor:
-        """The direction of made-up images' features, which is a first guess at that of real ones."""
-        return normalize(self._encoder.synthetic_features.flatten(0, -2).mean(0), dim=0)
 
     def __call__(self, images: ImageSet) -> Tensor:
         if images not in self._known:

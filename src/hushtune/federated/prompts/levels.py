@@ -16,7 +16,10 @@ _MOST_STEPS, _LONGEST_STEP, _DAMPING = 6, 0.25, 0.01
 
 
 class Levels:
-    """The levels wanted: ``offsets``, one a class, along the unit vector ``centre``."""
+    """The levels wanted: ``offsets``, one a class, along the unit vector ``centre``.
+
+    Where the budget can't pay for a centre it is zero. Nothing is imposed then, and the prompt learns the levels.
+    """
 
     def __init__(self, texts: Texts, centre: Tensor, offsets: Tensor) -> None:
         self._texts, self._centre, self._offsets = texts, centre, offsets
@@ -41,6 +44,8 @@ class Levels:
 
         The change stays in the span of the orthonormal ``columns``, so that a low-rank local prompt keeps its rank.
         """
+        if not self._centre.any():
+            return prompt
         texts, best, least = self._texts, prompt, float("inf")
         for _ in range(_MOST_STEPS):
             run = texts.run(prompt, by_class=True)

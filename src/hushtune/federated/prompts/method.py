@@ -25,7 +25,7 @@ from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
 
-_LITTLE_TRUST = 0.05
+_LITTLE_TRUST = 0.02
 
 
 class PromptMethod:
@@ -37,7 +37,7 @@ class PromptMethod:
         name, device = options.model or DEFAULT_MODEL, choose_device(options.device)
         frozen = PromptModel(name, options.revision, options.image_size, device, options.precision)
         texts = Texts(frozen, options.template or DEFAULT_TEMPLATE, federation.classes, options.prompt_length)
-        defaults = default_settings(federation, texts.length, texts.size / math.sqrt(texts.length), frozen.width)
+        defaults = default_settings(federation, texts.length, texts.size / math.sqrt(texts.length), frozen.scale)
         chosen = defaults if settings is None else Settings.build(**settings)
         if chosen.clip_space != options.clip_space:  # It decides whether the server is trusted.
             raise OptionError("The settings are for another --clip-space than the options. Start a new run.")

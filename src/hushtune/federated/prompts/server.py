@@ -1,6 +1,5 @@
 """The server's half: it holds the global prompt, and steps it along what the sites release."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -11,18 +10,16 @@ from torch.nn.functional import normalize
 
 from hushtune.federated.prompts.course import Course, Stage, unpack
 from hushtune.federated.prompts.descent import Descent
-from hushtune.federated.prompts.examples import CENTRE_BOUND, offset_gradient
+from hushtune.federated.prompts.examples import offset_gradient
 from hushtune.federated.prompts.levels import Levels
 from hushtune.federated.prompts.local import contrast
-from hushtune.federated.prompts.settings import CENTRE, GLOBAL, PROMPT_GRADIENT, decay
+from hushtune.federated.prompts.settings import GLOBAL, PROMPT_GRADIENT, decay
 from hushtune.federated.protocol import Message
 from hushtune.models.prompting.passes import Pass
 from hushtune.privacy.mechanism import Contributor, aggregate
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
 
-_GUESS_ERROR = 0.5  # The squared distance from a guess at the mean feature to the real one.
-_GUESS_NORM = 0.5
 _OFFSET_LR, _LONGEST_OFFSET_STEP = 2.0, 1.0  # Per class beyond the first, and in logits.
 
 Replies = Mapping[str, Mapping[str, Tensor]]
@@ -35,9 +32,11 @@ class PromptServer:
         # Fixed beforehand: a site that drops out leaves the others' weights, and the noise, as they were.
         self._weights = {site: units / total for site, units in course.federation.units.items()}
         self._tensors = {"prompt": course.texts.start, "offsets": torch.zeros(len(course.federation.classes))}
+        self._tensors["centre"] = torch.zeros(course.texts.model.width)
         self._descent = Descent()
         self._run: Pass | None = None
         self._answers: list[int] = []
+        self._prepare(course.stage(0))
 
     def requests(self, number: int) -> Mapping[str, Message]:
         tensors = {name: self._tensors[name] for name in self._course.request_shapes(number)}
@@ -49,11 +48,14 @@ class PromptServer:
         self._answers = [*self._answers, len(received)]
         if stage is Stage.FINAL:
             return
-        if stage is Stage.CENTRE:
-            self._tensors["centre"] = self._centre(received)
+        if received and stage is Stage.CENTRE:
+            self._tensors["centre"] = normalize(self._average(received, "mean"), dim=0)
         elif received:
             self._step(course.step(number), *self._gradients(stage, received))
-        self._run, following = None, course.stage(number + 1)
+        self._prepare(course.stage(number + 1))
+
+    def _prepare(self, following: Stage) -> None:
+        course, self._run = self._course, None
         if following is Stage.SHARED:  # Kept in the state, so that a restarted server asks with the same bytes.
             self._run = course.texts.run(self._tensors["prompt"])
             self._tensors["texts"] = self._levels().imposed(self._run.features)
@@ -65,16 +67,6 @@ class PromptServer:
 
     def _average(self, received: Replies, name: str) -> Tensor:
         return torch.stack([self._weights[site] * reply[name] for site, reply in received.items()]).sum(0)
-
-    def _centre(self, received: Replies) -> Tensor:
-        """The direction of the sites' mean feature, drawn to a public guess by as much as it is noisy."""
-        guess = _GUESS_NORM * self._course.image_features.public_centre
-        if not received:
-            return normalize(guess, dim=0)
-        present = sum(self._weights[site] for site in received)
-        deviations = [self._weights[site] * self._plans[site].deviation(CENTRE, CENTRE_BOUND) for site in received]
-        trust = _GUESS_ERROR / (_GUESS_ERROR + len(guess) * (math.hypot(*deviations) / present) ** 2)
-        return normalize(guess.lerp(self._average(received, "mean") / present, trust), dim=0)
 
     def _gradients(self, stage: Stage, received: Replies) -> tuple[Tensor, Tensor | None]:
         """Of the prompt, and of the offsets if there are any."""

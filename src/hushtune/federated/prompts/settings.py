@@ -14,7 +14,6 @@ from hushtune.privacy.plan import default_delta
 
 CENTRE, FEATURE_GRADIENT, PROMPT_GRADIENT = "feature-mean", "text-feature-gradient", "prompt-gradient"
 GLOBAL, LOCAL = "global", "local"
-CENTRE_NORM = 0.85  # About how long the mean of unit-length image features is.
 
 _ROUNDS = {"features": 16, "prompt": 32}
 _PAPER_BATCH = 32
@@ -22,6 +21,10 @@ _FEATURE_BOUND = 0.25  # Under a misclassified image's norm, which is near 0.6.
 _PROMPT_BOUND = 2.0  # Over the norm of a token, since a gradient scales as its inverse.
 _LR, _LOCAL_LR = 0.3, 0.1  # At 16 rounds, without noise.
 _TOLERABLE_NOISE = 0.08  # Noise × classes at which steps are halved.
+# The centre's noise in a coordinate, times the model's scale: what is aimed at, and the most that is of any use.
+_CENTRE_NOISE, _MOST_CENTRE_NOISE = 0.6, 1.4
+_CENTRE_SHARES = (0.05, 0.4)
+_UNCENTRED_TRUST, _UNCENTRED_NOISE = 0.15, 0.25  # A prompt that learns the levels itself needs short steps.
 _LOCAL_SHARE = 0.25
 
 
@@ -34,7 +37,7 @@ class Settings(Options):
     rank: int = Field(ge=1, description="The rank of a local prompt's factors.")
     batch_size: int | None = Field(None, ge=1, description="Units in a round; None for all.")
     max_grad_norm: float = Field(gt=0, description="The bound on a unit's gradient, in each channel.")
-    centre_share: float = Field(gt=0, lt=1, description="The mean feature's share of the budget.")
+    centre_share: float = Field(ge=0, lt=1, description="The mean feature's share of the budget; 0 for no centre.")
     local_share: float = Field(gt=0, lt=1, description="The local channel's share, in prompt space.")
     lr: float = Field(gt=0, description="The length of the global prompt's step, over that of the starting prompt.")
     local_lr: float = Field(gt=0, description="The same for a local prompt.")
@@ -45,10 +48,14 @@ class Settings(Options):
     def in_features(self) -> bool:
         return self.clip_space == "features"
 
+    @property
+    def centred(self) -> bool:
+        return self.in_features and self.centre_share > 0
+
     def budget(self, personal: bool) -> list[Request]:
         if self.in_features:
             gradient = Request(FEATURE_GRADIENT, self.rounds, self.batch_size, 1 - self.centre_share)
-            return [Request(CENTRE, share=self.centre_share), gradient]
+            return [Request(CENTRE, share=self.centre_share), gradient] if self.centred else [gradient]
         channels = [ChannelRequest(GLOBAL, 1 - self.local_share, trusted=True), ChannelRequest(LOCAL, self.local_share)]
         return [Request(PROMPT_GRADIENT, self.rounds, self.batch_size, channels=tuple(channels[: 1 + personal]))]
 
@@ -58,8 +65,8 @@ def decay(step: int, steps: int) -> float:
     return min(1.0, 2 * (1 - step / steps))
 
 
-def default_settings(federation: Federation, length: int, token_norm: float, width: int) -> Settings:
-    """For a prompt of ``length`` tokens of about ``token_norm``, and features of ``width``."""
+def default_settings(federation: Federation, length: int, token_norm: float, scale: float) -> Settings:
+    """For a prompt of ``length`` tokens of about ``token_norm``, in a model whose logits are ``scale`` × cosine."""
     options, sizes = federation.options, list(federation.units.values())
     in_features = options.clip_space == "features"
     rounds = options.rounds or _ROUNDS[options.clip_space]
@@ -74,15 +81,17 @@ def default_settings(federation: Federation, length: int, token_norm: float, wid
         multiplier = gaussian_multiplier(options.epsilon, options.delta or default_delta(max(units)))
         return multiplier * math.sqrt(len(units) if in_features else 1) / sum(units)
 
-    centre_noise = width * noise(sizes) ** 2
-    centre_share = min(max(5 * centre_noise, 0.05), 0.3)
-    # A poorly known centre hides a drift of all scores, so it shortens the steps as a noisy gradient does.
-    centre_trust = CENTRE_NORM**2 / (CENTRE_NORM**2 + centre_noise / centre_share)
+    centre_share = min(max((scale * noise(sizes) / _CENTRE_NOISE) ** 2, _CENTRE_SHARES[0]), _CENTRE_SHARES[1])
+    if not in_features or scale * noise(sizes) / math.sqrt(centre_share) > _MOST_CENTRE_NOISE:
+        centre_share = 0.0
 
     def trust(units: Sequence[int]) -> float:
         if options.lr is not None:
             return 1.0
-        return centre_trust / (1 + (noise(units) * len(federation.classes) / _TOLERABLE_NOISE) ** 2)
+        in_a_class = noise(units) * len(federation.classes)
+        if in_features and not centre_share:
+            return _UNCENTRED_TRUST / (1 + (in_a_class / _UNCENTRED_NOISE) ** 3)
+        return 1 / (1 + (in_a_class / _TOLERABLE_NOISE) ** 2)
 
     lr = options.lr or _LR * min(1.25, math.sqrt(_ROUNDS["features"] / rounds))
     return Settings(

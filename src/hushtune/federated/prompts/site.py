@@ -21,7 +21,7 @@ from hushtune.models.prompting.scoring import scores
 from hushtune.privacy.mechanism import ClippedSum, Curator, clip_rows
 from hushtune.training.units import UnitIndex
 
-_OFFSET_LR, _LONGEST_OFFSET_STEP = 8.0, 0.3  # The second, in logits, limits the harm to other sites' classes.
+_OFFSET_LR, _LONGEST_OFFSET_STEP = 8.0, 0.2  # The second, in logits, limits the harm to other sites' classes.
 
 
 class PromptSite:
