@@ -106,28 +106,25 @@ def peak_megabytes(device: str) -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
 
 
-def measure_alone(workload: Workload, contender: str, device: str) -> list[tuple[float, float]]:
-    """Seconds and peak memory on a tenth of the examples, and then on all. Batches are full, so sizes are exact."""
+def measure_alone(workload: Workload, contender: str, count: int, device: str) -> tuple[float, float]:
+    """Seconds for a step, and peak memory. Batches are full, so that their size is exact."""
     inputs, labels = workload.data(device)
-    model, results = workload.model(device), []
-    small = min(workload.batch, workload.examples // 10)
-    for count in [workload.batch] if contender == "plain" else [small, 10 * small]:
-        data = inputs[:count], labels[:count]
-        step = Plain(model, data, False) if contender == "plain" else Private(model, data, count)
-        repeats = 1 + workload.rounds // 6 + (not results)
-        results.append((min(timed(step, count)[0] for _ in range(repeats)), peak_megabytes(device)))
-        del step
-    return results
+    model, data = workload.model(device), (inputs[:count], labels[:count])
+    step = Plain(model, data, False) if contender == "plain" else Private(model, data, count)
+    repeats = 1 + workload.rounds // 5 + (count <= workload.batch)
+    return min(timed(step, count)[0] for _ in range(repeats)), peak_megabytes(device)
 
 
 def memory_row(name: str, device: str) -> str:
-    def child(contender: str) -> Any:
-        command = [sys.executable, __file__, name, "--device", device, "--alone", contender]
+    def child(contender: str, count: int) -> list[float]:
+        command = [sys.executable, __file__, name, "--device", device, "--alone", contender, str(count)]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
     workload = WORKLOADS[name]
-    [(_, plain)], [(short, small), (long, large)] = child("plain"), child("private")
-    private = large if workload.batch == workload.examples else small
+    few = min(workload.batch, workload.examples // 10)
+    _, plain = child("plain", workload.batch)
+    (short, small), (long, large) = child("private", few), child("private", 10 * few)
+    private = small if few == workload.batch else large
     ratios = f"{private / plain:.2f} | {large / small:.2f} | {long / short:.1f}"
     return f"| {workload.title} | {plain:,.0f} | {private:,.0f} | {ratios} |"
 
@@ -137,14 +134,15 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--alone", choices=["plain", "private"], help=argparse.SUPPRESS)
+    parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
     warnings.simplefilter("ignore")
     if options.alone:
-        print(json.dumps(measure_alone(WORKLOADS[names[0]], options.alone, options.device)))
+        contender, count = options.alone
+        print(json.dumps(measure_alone(WORKLOADS[names[0]], contender, int(count), options.device)))
         return
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads\n")
     if options.only != "memory":
