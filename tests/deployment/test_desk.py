@@ -9,6 +9,7 @@ from support.federation import CLUSTERED, SECRET, TRUSTING, charges, write_polic
 
 from hushtune.deployment import wire
 from hushtune.deployment.desk import Desk
+from hushtune.deployment.terms import Introduction, promise
 from hushtune.errors import OptionError
 from hushtune.federated import registry
 from hushtune.federated.messages import encode
@@ -27,7 +28,9 @@ class Counter:
 
     def __init__(self, world, home, **policy):
         self.home, self.policy = home, write_policy(world, home, "north", **policy)
-        self.desk = Desk(SitePolicy.read(self.policy))
+        self.desk, self.promises = Desk(SitePolicy.read(self.policy)), {}
+        hello, shown = (wire.unpack(self.send(verb))[0] for verb in ("hello", "plan"))
+        self.promises = {"north": promise(Introduction(**hello), shown["plan"])}
 
     def restart(self):
         self.desk.close()
@@ -35,7 +38,7 @@ class Counter:
 
     def send(self, verb, options=FEDAVG, body=b"", number=0, **terms):
         head = {"verb": verb, "number": number, "terms": {"run": RUN, "options": options, "units": UNITS} | terms}
-        return self.desk.answer(wire.pack(head, body))
+        return self.desk.answer(wire.pack(head | {"promises": self.promises}, body))
 
     def untouched(self):
         return not charges(self.home) and not any((self.home / "runs").iterdir())
@@ -79,7 +82,6 @@ def first():
         ({"epsilon": "nan"}, "options"),
         ({"epsilon": 1e9}, "options"),
         ({"epsilon": None}, "options"),
-        ({"epsilon": 30}, "cap"),
         ({"delta": 0.01}, "options"),
         ({"rounds": 50_000}, "options"),
         ({"rounds": 2000, "local_epochs": 1000, "batch_size": 1}, "options"),
@@ -98,6 +100,14 @@ def test_refuses_a_job_at_no_cost(site, first, change, code):
     counter = site(methods=["fedavg", "oracle"])
     assert counter.send("plan", FEDAVG | change) == refusal(code)
     assert counter.send("round", FEDAVG | change, encode(first)) == refusal(code)
+    assert counter.untouched()
+
+
+def test_refuses_a_job_over_its_cap(site, world, first):
+    counter = site()
+    write_policy(world, counter.home, "north", cap=1)
+    counter.restart()
+    assert counter.send("plan") == counter.send("round", body=encode(first)) == refusal("cap")
     assert counter.untouched()
 
 
@@ -198,6 +208,15 @@ def test_changed_data_is_refused_on_resume(site, world, first, tmp_path):
     (copy / "north.csv").write_text((copy / "north.csv").read_text().replace("blue", "red", 1))
     counter.restart()
     assert counter.send("round", body=encode(first), number=1) == refusal("changed")
+
+
+def test_site_that_drops_its_seed_before_the_first_round_is_not_charged(site, world, first):
+    """The server would still seed its noise, under a site that claims a guarantee."""
+    counter = site(insecure_noise_seed=1)
+    write_policy(world, counter.home, "north")
+    counter.restart()
+    assert counter.send("round", body=encode(first)) == refusal("changed")
+    assert counter.untouched()
 
 
 def test_full_disk_sends_nothing(site, first, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -229,13 +230,29 @@ def test_site_error_leaves_no_file_name_on_the_server(federation):
 
     federation.submit("failing", CLUSTERED | {"image_size": 4})
     assert "north refused (oversized)" in federation.finish("failing", 2)
-    federation.submit("failing-too", TRUSTING | {"clip_space": "features", "image_size": 8})
+    federation.submit("failing-too", TRUSTING | {"clip_space": "features"})
     assert "north refused (failed)" in federation.finish("failing-too", 2)
     assert image.name in federation.log("north")
     assert found_in(federation.kits / "server", b"agreement.json")
     for folder in (federation.kits, federation.root / "failing-too"):
         assert not found_in(folder, SECRET.encode())
     assert SECRET not in federation.log("server") + federation.log("failing-too")
+
+
+def greeting(kit, port):
+    """What the server says to the kit's certificate."""
+    startup = kit / "flare" / "startup"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(startup / "rootCA.pem")
+    context.load_cert_chain(startup / "client.crt", startup / "client.key")
+    with (
+        socket.create_connection(("127.0.0.1", port), PATIENCE) as plain,
+        suppress(ssl.SSLError, ConnectionError),
+        context.wrap_socket(plain, server_hostname="localhost") as link,
+    ):
+        link.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        return link.recv(100)
+    return b""
 
 
 def test_kit_of_another_federation_cannot_join(federation):
@@ -246,10 +263,11 @@ def test_kit_of_another_federation_cannot_join(federation):
     shutil.copy(federation.kits / "south/flare/startup/rootCA.pem", other / "south/flare/startup")
     arrivals = federation.log("server").count("has connected")
     federation.start("stranger", "site", other / "south", "--only", "flare", "--socket", federation.sockets / "none")
-    log = other / "south" / "flare" / "log.txt"
-    federation.wait(lambda: log.is_file() and log.read_text().count("\n") >= 2, "the stranger's attempts")
+    assert greeting(federation.kits / "south", federation.port).startswith(b"HTTP")
+    assert greeting(other / "south", federation.port) == b""
+    federation.wait_for("stranger", "Still not connected")
     federation.stop("stranger")
-    assert "Connected" not in federation.log("stranger")
+    assert "Connected to" not in federation.log("stranger")
     assert federation.log("server").count("has connected") == arrivals
 
 
@@ -257,8 +275,8 @@ def test_sites_refuse_code_and_commands_from_a_lenient_server(federation, tmp_pa
     from hushtune.deployment.flare import job
     from hushtune.deployment.flare.session import FlareLine
 
-    if "north" not in federation.processes:
-        federation.use_policy()
+    for site in set(SITES) - set(federation.processes):
+        federation.start(site, "site", federation.kits / site, "--only", "flare", "--socket", federation.sockets / site)
     kit, folder, marker = Kit.read(federation.kits / "operator", "operator"), job.write_job(tmp_path), tmp_path / "ran"
     (folder / "app" / "custom").mkdir()
     (folder / "app" / "custom" / "sitecustomize.py").write_text(f"open({str(marker)!r}, 'w')")

@@ -41,6 +41,10 @@ class Agreement(Strict):
     plans: dict[str, dict[str, Any]]
     settings: dict[str, Any]
 
+    def letter(self, verb: str) -> dict[str, Any]:
+        promises = {name: jobs.promise(site, self.plans[name]) for name, site in self.sites.items()}
+        return {"verb": verb, "terms": self.terms.model_dump(), "promises": promises}
+
 
 @dataclass
 class Progress:
@@ -64,7 +68,7 @@ class Conductor:
         agreement, method = self._recall() if self.progress.agreed else self._agree()
         self.progress.agreed, self.progress.rounds = True, method.rounds
         with open_run(self._proposal(agreement, method)) as folder:
-            server, last = self._run_rounds(agreement.terms, method, folder)
+            server, last = self._run_rounds(agreement.letter("round"), method, folder)
             if not folder.finished:
                 folder.write_metrics({"accuracy": None, "diagnostics": server.half.diagnostics()})
                 folder.publish(lambda into: method.export({}, server.half.shared(), into))
@@ -181,7 +185,7 @@ class Conductor:
             release.parent_statements(options.model, seed is None, column),
         )
 
-    def _run_rounds(self, terms: Terms, method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:
+    def _run_rounds(self, letter: dict[str, Any], method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:
         """Also returns the last round's requests, which a site that missed them needs in order to finish."""
         server, path = Server(method, folder.plans), folder.private / "server.safetensors"
         last: dict[str, Any] = {}
@@ -206,7 +210,7 @@ class Conductor:
                     raise Refusal(Code.MALFORMED, "")
                 return reply
 
-            head = {"verb": "round", "terms": terms.model_dump(), "number": number}
+            head = letter | {"number": number}
             return self._ask(head, _encoded(requests), read, min(self.job.min_sites, len(requests)))
 
         run_rounds(server, transport, commit)
@@ -225,7 +229,7 @@ class Conductor:
             write_json(kept / f"{site}.json", head["statement"])
 
         due = {site: request for site, request in requests.items() if not (kept / f"{site}.json").is_file()}
-        head = {"verb": "finish", "terms": agreement.terms.model_dump(), "number": number}
+        head = agreement.letter("finish") | {"number": number}
         finished = self._ask(head, due, read, least=0)
         if late := [site for site in due if site not in finished]:
             self._note(f"No model or statement yet at {', '.join(late)}. When they are back, submit with --resume.")

@@ -41,6 +41,7 @@ class _Letter(Strict):
     verb: Literal["hello", "plan", "round", "finish"]
     terms: Terms
     number: int = Field(0, strict=True, ge=0)
+    promises: dict[str, str] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Desk:
 
     def __init__(self, policy: SitePolicy) -> None:
         if unknown := [name for name in policy.methods if name not in registry.METHODS]:
-            raise OptionError(f"The policy lists no method in {unknown[0]!r}. Use: {', '.join(registry.METHODS)}.")
+            raise OptionError(f"There is no method {unknown[0]!r}. A policy may list {', '.join(registry.METHODS)}.")
         self.policy, self.ledger = policy, Ledger(policy.ledger)
         self.limit = int(policy.max_message_mb * wire.MEGABYTE)
         self.data = load_data(policy.data, policy, policy.test)
@@ -112,7 +113,7 @@ class Desk:
         if letter.verb == "plan":
             return wire.pack(self._show_plan(self._make_offer(terms)))
         if self._run is None or self._run.terms != terms:
-            self._run = self._open_run(terms)
+            self._run = self._open_run(terms, letter.promises.get(self.policy.name))
         reply = self._say_once(self._run, letter.number, body)
         return wire.pack({}, reply) if letter.verb == "round" else wire.pack({"statement": self._finish(self._run)})
 
@@ -172,7 +173,11 @@ class Desk:
         method = offer.method
         return {"plan": offer.plan.to_json(), "settings": method.settings, "fingerprint": method.fingerprint}
 
-    def _open_run(self, terms: Terms) -> _OpenRun:
+    def _check_promise(self, plan: Plan, promise: str | None) -> None:
+        if promise != jobs.promise(self._introduction(), plan.to_json()):
+            raise Refusal(Code.CHANGED, "The site's plan, classes, unit or seed are not those that the server knows.")
+
+    def _open_run(self, terms: Terms, promise: str | None) -> _OpenRun:
         policy, train, offer = self.policy, self.data.train, self._make_offer(terms)
         method, seed = offer.method, policy.insecure_noise_seed
         proposal = Proposal(
@@ -186,6 +191,8 @@ class Desk:
             (*method.notes, jobs.SITE_NOTE),
             release.parent_statements(method.federation.options.model, seed is None, train.unit_column),
         )
+        if not proposal.options.resume:
+            self._check_promise(offer.plan, promise)
         with ExitStack() as stack:
             try:
                 folder = stack.enter_context(open_run(proposal))
@@ -194,6 +201,7 @@ class Desk:
             except RunError as error:
                 raise Refusal(Code.CHANGED if proposal.options.resume else Code.FAILED, str(error)) from None
             plan = folder.plans[policy.name]
+            self._check_promise(plan, promise)
             self._check_trust(plan)
             if not jobs.about_equal(folder.settings, method.settings, 0.0):  # The defaults have changed since.
                 method = registry.build_method(method.federation, folder.settings)
@@ -231,7 +239,7 @@ class Desk:
         """The test images are in no plan, so even a failure on them must not show in the reply."""
         try:
             return {} if self.data.test is None else site.half.evaluate(self.data.test, [])
-        except HushtuneError as error:
+        except Exception as error:
             console.warn(f"The run has no score: {error}")
             return {}
 

@@ -66,6 +66,12 @@ class Introduction(Strict):
     insecure_noise_seed: Annotated[int, Field(ge=0)] | None
 
 
+def promise(site: Introduction, plan: Mapping[str, Any]) -> str:
+    """What the server relies on from a site. A trusted server sizes its noise by this plan, and seeds it by
+    this seed, so a site that has changed either since it showed them must not answer."""
+    return digest([site.model_dump(), plan])
+
+
 def check_options(given: Mapping[str, Any]) -> MethodOptions:
     """A job's options, if they name no path, no noise seed and no absurd size."""
     if foreign := sorted(given.keys() - TRAVELLING_OPTIONS):

@@ -16,7 +16,7 @@ from hushtune.deployment.flare import SOCKET_VARIABLE, workspace
 from hushtune.deployment.kits import Kit
 from hushtune.errors import RunError
 
-_PAUSE_SECONDS, _SLOW_SECONDS = 5.0, 45.0
+_PAUSE_SECONDS, _SLOW_SECONDS = 5.0, 20.0
 _OUTPUT = "stderr.txt"
 
 
