@@ -18,7 +18,7 @@ from hushtune.inference.scores import score
 from hushtune.models.backbone import logits_of
 from hushtune.models.devices import choose_device
 from hushtune.models.export import import_model
-from hushtune.models.features import Inputs
+from hushtune.models.features import FastLinear, Inputs
 from hushtune.models.preprocess import Preprocess
 from hushtune.runs.checkpoint import load_tensors
 from hushtune.runs.release import find_weights, read_description
@@ -58,7 +58,7 @@ class Predictor:
     def _logits(self, count: int, load: Callable[[range], torch.Tensor]) -> torch.Tensor:
         size = min(256, max(1, 2**19 // self._inputs.preprocess.size**2))
         parts = [torch.zeros(0, len(self.classes))]
-        with torch.no_grad(), console.progress("Predicting", count) as advance:
+        with torch.no_grad(), FastLinear(), console.progress("Predicting", count) as advance:
             for start in range(0, count, size):
                 chosen = range(start, min(start + size, count))
                 parts.append(logits_of(self._scorer(load(chosen).to(self._device))).float().cpu())

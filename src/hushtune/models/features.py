@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
-from hushtune import console
+from hushtune import console, products
 from hushtune.errors import ModelError
 from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
@@ -59,6 +59,15 @@ class Inputs:
         return self.preprocess([images.image(i, at_least) for i in indices])
 
 
+class FastLinear(torch.overrides.TorchFunctionMode):
+    """Sends frozen linear layers to the faster matrix library, where there is one."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear and not kwargs:
+            return products.linear(*(part if part is None else part.detach() for part in args))
+        return function(*args, **(kwargs or {}))
+
+
 @dataclass(frozen=True)
 class Encoder:
     """A frozen module from pixels to features. With no ``identity`` its features aren't cached."""
@@ -98,7 +107,7 @@ class Encoder:
         return module
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16), FastLinear():
             return self._runner(pixels.to(self.device)).float().cpu()
 
     @cached_property

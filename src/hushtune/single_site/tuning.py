@@ -109,7 +109,9 @@ class FineTuning:
             def load(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
                 return self.encoder.inputs(images, indices.tolist()), labels[indices]
 
-            self._train_backbone(PrivateStep(self.clipper, load, units, curator), checkpoint, watchers, selector)
+            self._train_backbone(
+                PrivateStep(self.clipper, load, units, curator, load_draws=False), checkpoint, watchers, selector
+            )
         self._done, self._optimizer = True, None
         checkpoint()
 

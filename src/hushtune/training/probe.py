@@ -8,6 +8,7 @@ import math
 import torch
 
 from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors
+from hushtune.products import add_product, linear
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
@@ -49,7 +50,7 @@ class ProbeData:
                 chosen = part if drawn is None else drawn[part]
                 rows, residuals = self._residuals(head, chosen)
                 factors = clip_factors(residuals.norm(dim=1) * self._norms[chosen], bound)
-                total.addmm_(residuals.mul_(factors[:, None]).nan_to_num_(0.0).T, rows)
+                add_product(total, residuals.mul_(factors[:, None]).nan_to_num_(0.0), rows)
             return ClippedSum(total, bound)
         sizes = self.units.sizes[units]
         for size in sizes.unique().tolist():
@@ -59,7 +60,7 @@ class ProbeData:
 
     def _residuals(self, head: torch.Tensor, chosen: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows = self.rows[chosen]
-        residuals = (rows @ head.T).softmax(1)
+        residuals = linear(rows, head).softmax(1)
         return rows, residuals.scatter_(1, self.labels[chosen, None], -1.0, reduce="add")
 
     def _add_units(
@@ -73,7 +74,7 @@ class ProbeData:
         terms = (r.norm(dim=2) * self._norms[chosen].view(-1, size)).sum(1)
         norms = (squares.clamp(min=0) + 32 * torch.finfo(rows.dtype).eps * terms.square()).sqrt()
         r.mul_(clip_factors(norms, bound)[:, None, None]).nan_to_num_(0.0)
-        total.addmm_(residuals.T, rows)
+        add_product(total, residuals, rows)
 
     def gradient(self, head: torch.Tensor, curator: Curator, mechanism: str, bound: float) -> torch.Tensor:
         """The noisy mean gradient. Without privacy nothing is clipped."""
