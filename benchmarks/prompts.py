@@ -37,7 +37,7 @@ TABLES = {
     "classes": [CLASSES | {"epsilon": epsilon} for epsilon in (3, 0.4, 0.1, 0.01)],
     "methods": [SMALL | {"method": name, "epsilon": e} for name in METHODS for e in (1, 3, 8, math.inf)],
     "ranks": [SMALL | {"shared_rounds": 4, "rank": k, "no_residual": no} for k in (1, 3) for no in (False, True)],
-    "spaces": [SMALL | {"rounds": 4, "batch_size": 16, "clip_space": space} for space in ("features", "prompt")],
+    "spaces": [SMALL | {"batch_size": 12, "clip_space": space} for space in ("features", "prompt")],
     "photographs": [{"partition": "classes", "sites": 2, "rounds": 8, "epsilon": e} for e in (1, 8, math.inf)],
 }
 COLUMNS = {

@@ -148,7 +148,6 @@ def test_mistakes_are_refused_before_any_budget_is_spent(clip, colours, tmp_path
     numbered, images = tmp_path / "numbered.npz", colours / "images"
     np.savez(numbered, images=np.arange(8 * 64, dtype=np.uint8).reshape(8, 8, 8), labels=np.arange(8) % 2)
     (tmp_path / "long.txt").write_text("cat\n" + "very " * 12 + "long")
-    (tmp_path / "same.txt").write_text("big_cat\nbig cat")
     transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     shutil.copytree(clip, tmp_path / "mute", ignore=shutil.ignore_patterns("token*"))
     mistakes = [
@@ -157,7 +156,6 @@ def test_mistakes_are_refused_before_any_budget_is_spent(clip, colours, tmp_path
         ((images, "--model", tmp_path / "mute"), "tokenizer"),
         ((numbered, "--model", clip), "--classes"),
         ((numbered, "--model", clip, "--classes", tmp_path / "long.txt"), "'very very .* is too long"),
-        ((numbered, "--model", clip, "--classes", tmp_path / "same.txt"), "read the same"),
         ((images, "--model", clip, "--rank", 5, "--prompt-length", 4), "--rank 5 is above"),
         ((images, "--model", clip, "--prompt-length", 10**9), "no room"),
         ((images, "--model", clip, "--template", "{} shown"), "no words before"),

@@ -88,3 +88,8 @@ def test_settling_reaches_the_levels_within_the_given_columns(clip):
     assert levels.error(texts.zero_shot).abs().max() > 0.45
     assert levels.error(texts.exact(texts.start + change)).abs().max() < 0.15
     assert_close(columns @ columns.T @ change, change)
+
+
+def test_names_that_read_the_same_get_a_warning(siglip, capsys):
+    assert len(texts_of(siglip, classes=["猫", "犬", "ox"]).endings) == 3
+    assert "'猫' and '犬' read the same" in capsys.readouterr().err

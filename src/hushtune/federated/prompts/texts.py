@@ -10,6 +10,8 @@ from hushtune.models.prompting.model import PromptModel
 from hushtune.models.prompting.passes import Pass, text_features
 from hushtune.models.prompting.wording import class_endings, opening_tokens, stretched
 
+_REMEMBERED_VALUES = 20_000_000  # So that testing and export share each site's pass.
+
 
 class Texts:
     """Prompts and features live on the CPU; only the tower runs on the model's device."""
@@ -35,7 +37,7 @@ class Texts:
         features = self._latest.pop(key, None)
         if features is None:
             features = text_features(self.model.exact_tower, prompt, self.endings)
-        self._latest = dict([*self._latest.items(), (key, features)][-3:])
+        self._latest = dict([*self._latest.items(), (key, features)][-max(3, _REMEMBERED_VALUES // features.numel()) :])
         return features
 
     def exact_each(self, prompts: Tensor) -> Tensor:

@@ -50,11 +50,13 @@ class _Block:
         if wanted is not None:
             rows = torch.arange(len(states), device=states.device)
             states, normed = states[rows, wanted][:, None], normed[rows, wanted][:, None]
-        heads = (
+        queries, keys, values = (
             part.to(states.dtype).unflatten(-1, (self._layer.self_attn.num_heads, -1)).transpose(1, 2)
             for part in (self._query(normed), *memory.chunk(2, -1))
         )
-        states = states + self._out(scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2))
+        states = states + self._out(
+            scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
+        )
         return states + self._down(self._layer.mlp.activation_fn(self._up(self._layer.layer_norm2(states)))), memory
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hushtune import console
 from hushtune.errors import OptionError
 from hushtune.models.prompting.towers import Endings, TextTower
 
@@ -40,7 +41,8 @@ def class_endings(tower: TextTower, tokenizer: Any, template: str, classes: Sequ
             f"A prompt of {length} tokens leaves no room for a class name in the model's context of "
             f"{tower.context}. Give a smaller --prompt-length or a shorter --template."
         )
-    named: dict[tuple[int, ...], str] = {}
+    endings: list[tuple[int, ...]] = []
+    readers: dict[tuple[int, ...], list[str]] = {}
     for name in classes:
         ending = (*_tokens(tokenizer, spoken(name) + template.partition("{}")[2]), tokenizer.eos_token_id)
         if len(ending) > room:
@@ -49,10 +51,11 @@ def class_endings(tower: TextTower, tokenizer: Any, template: str, classes: Sequ
                 f"of {tower.context} has room for {room} after the prompt. Shorten the name, or the prompt "
                 "(--prompt-length, --template)."
             )
-        if ending in named:
-            raise OptionError(
-                f"The classes {named[ending]!r} and {name!r} read the same to the model's tokenizer, so no prompt "
-                "could tell them apart. Give them different names in plain English words."
-            )
-        named[ending] = name
-    return list(named)
+        endings.append(ending)
+        readers.setdefault(ending, []).append(name)
+    if alike := next((names for names in readers.values() if len(names) > 1), None):
+        console.warn(
+            f"The classes {alike[0]!r} and {alike[1]!r} read the same to the model's tokenizer, so no prompt can "
+            "tell them apart. Give them different names in plain English words."
+        )
+    return endings
