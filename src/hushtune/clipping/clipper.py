@@ -18,7 +18,7 @@ from hushtune.clipping.batches import (
     units_by_size,
 )
 from hushtune.clipping.gradients import squared_norms
-from hushtune.clipping.memory import examples_that_fit, keep_freed_memory
+from hushtune.clipping.memory import examples_that_fit, keep_freed_memory, limit_fragmentation
 from hushtune.clipping.objective import LossFunction, Objective
 from hushtune.clipping.preflight import Clearance, preflight
 from hushtune.clipping.sandbox import buffers_unchanged
@@ -88,10 +88,10 @@ class Clipper:
         with self._objective.differentiable(), buffers_unchanged(self._objective):
             vector, totals = self._objective.zeros()
             for members in units_by_size(units):
-                if self._latest is None:
-                    self._clear(self._fetch(load, members[0, :1]))
+                clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))
                 fitting = max(1, self._capacity() // members.shape[1])
-                for some in members.tensor_split(math.ceil(members.shape[0] / fitting)):
+                for done, some in enumerate(members.tensor_split(math.ceil(members.shape[0] / fitting))):
+                    limit_fragmentation(self._objective, done, some.numel() * clearance.example_bytes)
                     for unit in self._add_together(totals, load, some):
                         self._add_alone(vector, load, unit)
         return ClippedSum(vector, self._bound)

@@ -1,5 +1,8 @@
 """How many examples go through the model at once. This affects time and memory, never a result."""
 
+import ctypes
+import sys
+
 import torch
 
 from hushtune.clipping.objective import Objective
@@ -8,6 +11,7 @@ _MOST_EXAMPLES = 4096
 _FEWEST_EXAMPLES = 20
 _CPU_BYTES = (32 << 20, 1536 << 20)
 _BYTES_PER_WEIGHT_BYTE = 4
+_PASSES_BETWEEN_TRIMS = 4
 
 
 def examples_that_fit(objective: Objective, example_bytes: int) -> int:
@@ -27,3 +31,12 @@ def keep_freed_memory() -> None:
     counting blocks up to 32 MB. A small model would otherwise fault all of its memory in again on every step.
     """
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+
+
+def limit_fragmentation(objective: Objective, passes_done: int, pass_bytes: int) -> None:
+    """Now and then, hand back the holes that large passes leave in glibc's heap. They add up over a large batch."""
+    due = passes_done > 0 and passes_done % _PASSES_BETWEEN_TRIMS == 0 and pass_bytes > 2 * _CPU_BYTES[0]
+    if due and sys.platform == "linux" and objective.device.type == "cpu":
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none.
+        if trim is not None:
+            trim(0)
