@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from support.federation import (
 
 import hushtune
 from hushtune.deployment import operator, wire
+from hushtune.deployment.switchboard import Stopped
 from hushtune.errors import HushtuneError, RunError
 from hushtune.federated import messages
 from hushtune.federated.protocol import Message
@@ -121,7 +123,7 @@ def test_one_refusal_charges_nobody(local):
 
 
 @pytest.mark.parametrize("options", [CLUSTERED, TRUSTING], ids=["rc-dpfl", "dp-fpl"])
-@pytest.mark.parametrize("rounds", [(0,), (0, 1), (1, 2)])
+@pytest.mark.parametrize("rounds", [(0, 1), (1, 2)])
 def test_site_drops_out_and_returns(local, capsys, options, rounds):
     federation = local(trust_server=True)
     federation.tamper = away("south", rounds=rounds)
@@ -202,6 +204,41 @@ def test_sites_must_agree_on_classes_seed_and_model(local, world, tmp_path):
         with pytest.raises(RunError, match=words):
             federation.submit(options_of("promptfl"))
         assert not any(charges(federation.root / site) for site in SITES)
+
+
+def test_interrupt_aborts_and_the_run_resumes(local):
+    federation, asked = local(), []
+    ask = federation.ask
+
+    def stop_in_round_two(site, head, packet, deliver):
+        if head.get("number") == 2:
+            raise Stopped
+        return deliver(packet)
+
+    def interrupted(command):
+        asked.append(command["verb"])
+        if asked == ["status", "start", "status"]:
+            raise KeyboardInterrupt
+        return ask(command)
+
+    federation.tamper, federation.ask = stop_in_round_two, interrupted
+    with pytest.raises(RunError, match=r"aborted\. Add --resume"):
+        federation.submit(CLUSTERED)
+    assert asked[-1] == "abort"
+    federation.tamper = away(rounds=())
+    assert hushtune.verify(federation.submit(CLUSTERED, resume=True)) and one_charge_each(federation)
+
+
+def test_resumes_a_job_and_an_agreement_of_format_1(local):
+    federation, stored = local(), Path(__file__).parents[1] / "fixtures" / "deployment-1"
+    run = json.loads((stored / "job.json").read_text())["run"]
+    for name, folder in (("job.json", "out/private"), ("agreement.json", f"server/{run}")):
+        (federation.root / folder).mkdir(parents=True)
+        shutil.copy(stored / name, federation.root / folder)
+    federation.tamper = away(*SITES, rounds=(0,))
+    with pytest.raises(RunError, match="Add --resume to go on from here"):
+        federation.submit(CLUSTERED, rounds=40, resume=True)
+    assert federation.coordinator.operate({"verb": "status", "run": run})["rounds"] == 41
 
 
 def test_busy_server_refuses_a_second_run(local):

@@ -182,7 +182,7 @@ class Conductor:
             {site: Plan.from_json(plan) for site, plan in agreement.plans.items()},
             agreement.settings,
             (*method.notes, jobs.SITE_NOTE, *[_MIXED_UNITS] * (len(columns) > 1)),
-            release.parent_statements(options.model, seed is None, column),
+            release.parent_statements(options.model, seed is None, column, options.revision),
         )
 
     def _run_rounds(self, letter: dict[str, Any], method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:

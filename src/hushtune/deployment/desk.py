@@ -179,7 +179,7 @@ class Desk:
 
     def _open_run(self, terms: Terms, promise: str | None) -> _OpenRun:
         policy, train, offer = self.policy, self.data.train, self._make_offer(terms)
-        method, seed = offer.method, policy.insecure_noise_seed
+        method, options, seed = offer.method, offer.method.federation.options, policy.insecure_noise_seed
         proposal = Proposal(
             "site",
             jobs.run_options(terms, policy.runs / terms.run, ledger=self.ledger.path, insecure_noise_seed=seed),
@@ -189,7 +189,7 @@ class Desk:
             {policy.name: offer.plan},
             method.settings,
             (*method.notes, jobs.SITE_NOTE),
-            release.parent_statements(method.federation.options.model, seed is None, train.unit_column),
+            release.parent_statements(options.model, seed is None, train.unit_column, options.revision),
         )
         if not proposal.options.resume:
             self._check_promise(offer.plan, promise)
@@ -205,7 +205,7 @@ class Desk:
             self._check_trust(plan)
             if not jobs.about_equal(folder.settings, method.settings, 0.0):  # The defaults have changed since.
                 method = registry.build_method(method.federation, folder.settings)
-            console.note(f"Run {terms.run}: {method.federation.options.method} at epsilon {rounded_up(plan.epsilon)}")
+            console.note(f"Run {terms.run}: {options.method} at epsilon {rounded_up(plan.epsilon)}")
             durable = DurableSite(Site(method, policy.name, train, plan), folder.private / "site.safetensors")
             sealed = self.ledger.sealed()
             if any(_seal(folder, number) in sealed for number in range(durable.site.answered + 1, method.rounds)):

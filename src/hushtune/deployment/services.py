@@ -105,7 +105,8 @@ def run_site(kit: Kit | None, make_spoke: Callable[[], Spoke] | None, path: Path
     warned = False
 
     def answer(packet: bytes) -> bytes:
-        letters.put((packet, reply := Future()))
+        reply: Future[bytes] = Future()
+        letters.put((packet, reply))
         return reply.result()
 
     def on_caller(user: int | None) -> None:

@@ -7,11 +7,13 @@ outliving the process that started it. FLARE holds no state of ours, so it is sa
 import os
 import runpy
 import signal
+import socket
 import sys
 import threading
 from contextlib import suppress
 
 import psutil
+from nvflare.fuel.f3.drivers import net_utils
 
 from hushtune.deployment.flare import keep_address_private
 from hushtune.deployment.flare.guards import LIFELINE
@@ -38,6 +40,14 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _is_free(port: int) -> bool:
+    """FLARE listens for its own processes on loopback, but would try the port on every interface first."""
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
 def _drop_site_handlers() -> None:
     from nvflare.private.fed.client.client_req_processors import ClientRequestProcessors
 
@@ -47,6 +57,7 @@ def _drop_site_handlers() -> None:
 
 def main(role: str, workspace: str, name: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    net_utils.check_tcp_port = _is_free
     side = "server" if role == "server" else "client"
     settings = ["secure_train=true", f"org={ORGANISATION}", "config_folder=config"]
     if side == "client":

@@ -59,7 +59,7 @@ def _run_once(kit: Kit, socket_path: Path, stop: threading.Event, connected: Cal
     with output, far_end:
         process = subprocess.Popen(
             [sys.executable, "-m", "hushtune.deployment.flare.launcher", kit.role, str(kit.workspace), kit.name],
-            stdin=far_end,
+            stdin=far_end.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=output,
             cwd=kit.workspace,

@@ -38,7 +38,7 @@ class FlareLine:
         self._level = self._logger.level
         self._logger.setLevel(logging.CRITICAL + 1)
         self._scratch = Path(tempfile.mkdtemp())  # FLARE writes beside the keys, and the kit may be read-only.
-        shutil.copytree(self._kit.workspace / "startup", self._scratch / "startup")
+        (self._scratch / "startup").symlink_to(self._kit.workspace / "startup")
         for name in ("local", "transfer"):
             (self._scratch / name).mkdir()
         return self
