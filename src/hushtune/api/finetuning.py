@@ -11,7 +11,7 @@ from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_s
 from hushtune.data import Data, ImageSet
 from hushtune.errors import DataError
 from hushtune.inference.scores import score
-from hushtune.models.backbone import load_backbone
+from hushtune.models.backbone import hash_weights, load_backbone
 from hushtune.models.devices import choose_device
 from hushtune.models.export import export_model
 from hushtune.options.finetune import FinetuneOptions
@@ -66,7 +66,10 @@ class Job:
         units, classes = data.train.unit_count, len(data.train.classes)
         self._recipe = choose_recipe(options, self._backbone, units, classes)
         plan = self._recipe.plan(units, options.epsilon, options.delta)
-        fingerprints = {"data": data.train.fingerprint(), "model": self._backbone.identity()}
+        fingerprints = {
+            "data": data.train.fingerprint(),
+            "model": hash_weights(self._backbone, repr(self._backbone.preprocess)),
+        }
         self._public: ImageSet | None = None
         notes = ["The shape of the model's input counts as public."] if shape else []
         if options.public_data is not None:
