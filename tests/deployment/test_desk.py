@@ -17,7 +17,7 @@ from hushtune.federated.parties import Server, make_plans
 from hushtune.federated.protocol import Federation, Message
 from hushtune.options.deployment import TRAVELLING_OPTIONS, SitePolicy
 from hushtune.options.simulate import MethodOptions, SimulateOptions
-from hushtune.privacy.ledger import Ledger
+from hushtune.privacy.ledger import Cap, Ledger
 
 RUN, UNITS = "20260101-000000-0123abcd", {"north": 12, "south": 15}
 FEDAVG = CLUSTERED | {"method": "fedavg"}
@@ -259,3 +259,10 @@ def test_reads_letters_of_format_1(site):
     """Sites and servers are upgraded at different times."""
     head = (Path(__file__).parents[1] / "fixtures" / "deployment-1" / "letter.json").read_bytes()
     assert wire.unpack(site().desk.answer(len(head).to_bytes(4) + head))[0]["units"] == 12
+
+
+def test_a_restart_does_not_raise_a_cap_that_the_owner_lowered(site):
+    counter = site()
+    counter.desk.ledger.set_cap(counter.desk.dataset, Cap(0.01, 1e-5))
+    counter.restart()
+    assert counter.desk.ledger.caps()[counter.desk.dataset].epsilon == 0.01

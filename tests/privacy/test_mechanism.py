@@ -68,8 +68,11 @@ def test_uses_past_the_plan_raise_also_after_a_restart():
             restarted.sample(name)
 
 
-@pytest.mark.parametrize("clipped", [ClippedSum(torch.zeros(2), math.inf), ClippedSum(torch.zeros(2).half(), 1.0)])
-def test_unclipped_and_half_precision_sums_are_refused(clipped):
+@pytest.mark.parametrize(
+    "clipped",
+    [ClippedSum(torch.zeros(2), math.inf), ClippedSum(torch.zeros(2), 1e-30), ClippedSum(torch.zeros(2).half(), 1.0)],
+)
+def test_sums_that_the_bound_may_not_hold_for_are_refused(clipped):
     with pytest.raises(BudgetError):
         curator().sample("m").release(clipped)
 

@@ -94,3 +94,11 @@ def test_without_privacy_the_probe_matches_logistic_regression():
 def test_the_scale_of_the_features_does_not_matter():
     assert accuracy(3, 1e-3) == pytest.approx(accuracy(3, 1e3), abs=0.005)
     assert accuracy(3) > accuracy(math.inf) - 0.06
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_bound_holds_when_a_residual_underflows_beside_a_huge_row(size):
+    rows, head = torch.zeros(size, 2), torch.zeros(100, 2)
+    rows[:, 0], rows[:, 1], head[1:, 1] = 1e18, 1.0, -53.0
+    data = ProbeData(rows, torch.zeros(size, dtype=torch.int64), UnitIndex([0] * size))
+    assert float(data.clipped_sum(head, torch.tensor([0]), 1e-6).vector.double().norm()) <= 1.0001e-6

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hushtune.privacy.mechanism import underflow
 from hushtune.products import add_product
 
 # Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
@@ -36,9 +37,11 @@ class Gradients(ABC):
 
     def _squares_from_grams(self, left: Tensor, right: Tensor) -> Tensor:
         """‖Σₜ lₜrₜᵀ‖² = Σₛₜ (lₛ·lₜ)(rₛ·rₜ). Overwrites ``left``."""
+        traces = sum(each.diagonal(dim1=-2, dim2=-1).flatten(1).sum(1) for each in (left, right))
         terms = left.mul_(right).flatten(1)
         squares = terms.sum(1)
         self.doubt = terms.abs_().sum(1).mul_(_ROUNDING * torch.finfo(terms.dtype).eps)
+        self.doubt += traces * (left.shape[-1] * underflow(terms.dtype))
         return squares
 
 
@@ -106,7 +109,8 @@ class Outer(Gradients):
 
     def squares(self) -> Tensor:
         if self.left.shape[1] == 1:
-            return squared_norms(self.left[:, 0]) * squared_norms(self.right[:, 0])
+            slack = underflow(self.left.dtype)
+            return squared_norms(self.left[:, 0]).add_(slack) * squared_norms(self.right[:, 0]).add_(slack)
         return self._squares_from_grams(gram(self.left), self.right_gram(self.right))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:

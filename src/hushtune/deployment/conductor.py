@@ -43,7 +43,8 @@ class Agreement(Strict):
 
     def letter(self, verb: str) -> dict[str, Any]:
         promises = {name: jobs.promise(site, self.plans[name]) for name, site in self.sites.items()}
-        return {"verb": verb, "terms": self.terms.model_dump(), "promises": promises}
+        bound = self.settings.get("max_grad_norm")
+        return {"verb": verb, "terms": self.terms.model_dump(), "promises": promises, "max_grad_norm": bound}
 
 
 @dataclass

@@ -42,6 +42,7 @@ class _Letter(Strict):
     terms: Terms
     number: int = Field(0, strict=True, ge=0)
     promises: dict[str, str] = Field(default_factory=dict)
+    max_grad_norm: float | None = None  # What a trusted server sizes its noise by.
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,25 @@ class Desk:
         make_private_folder(policy.runs)
         if policy.cap is None:
             console.warn("The policy sets insecure_noise_seed, so this site's runs have no guarantee.")
-        elif self.ledger.caps().get(self.dataset) != (cap := Cap(policy.cap, policy.cap_delta)):
-            self.ledger.set_cap(self.dataset, cap)
-            console.note(f"Set the cap on '{self.dataset}' to epsilon {cap.epsilon:g} in {self.ledger.path}")
+        else:
+            self._tighten_cap(Cap(policy.cap, policy.cap_delta))
         self._offer: _Offer | None = None
         self._run: _OpenRun | None = None
         self._open = ExitStack()
         self._failures: Counter[str] = Counter()
+
+    def _tighten_cap(self, wanted: Cap) -> None:
+        """A restart never loosens a cap, which the owner may have lowered to stop the spending."""
+        current = self.ledger.caps().get(self.dataset)
+        cap = Cap(min(wanted.epsilon, current.epsilon), min(wanted.delta, current.delta)) if current else wanted
+        if cap != current:
+            self.ledger.set_cap(self.dataset, cap)
+            console.note(f"Set the cap on '{self.dataset}' to epsilon {cap.epsilon:g} in {self.ledger.path}")
+        if cap != wanted:
+            console.warn(
+                f"The ledger's cap, epsilon {cap.epsilon:g} at delta {cap.delta:g}, is stricter than the policy's, "
+                "and holds. To raise it, use 'hushtune ledger cap'."
+            )
 
     def close(self) -> None:
         self._run = self._offer = None
@@ -114,6 +127,10 @@ class Desk:
             return wire.pack(self._show_plan(self._make_offer(terms)))
         if self._run is None or self._run.terms != terms:
             self._run = self._open_run(terms, letter.promises.get(self.policy.name))
+        folder = self._run.folder
+        trusting = letter.max_grad_norm is not None and folder.plans[self.policy.name].trusts_server
+        if trusting and folder.settings["max_grad_norm"] > (letter.max_grad_norm or 0) * (1 + 1e-6):
+            raise Refusal(Code.VERSION, "This site clips to a larger norm than the server's noise is sized for.")
         reply = self._say_once(self._run, letter.number, body)
         return wire.pack({}, reply) if letter.verb == "round" else wire.pack({"statement": self._finish(self._run)})
 

@@ -30,7 +30,9 @@ class TrainingOptions(DataOptions):
     test: Path | None = Field(None, description="Test data. Default: the test split of DATA, if it has one.")
     batch_size: int | None = Field(None, ge=1, description="The expected number of units in a step.")
     lr: float | None = Field(None, gt=0, description="The step size. Default: a rule of public quantities.")
-    max_grad_norm: float | None = Field(None, gt=0, description="The norm that a unit's gradient is clipped to.")
+    max_grad_norm: float | None = Field(
+        None, ge=1e-6, le=1e6, description="The norm that a unit's gradient is clipped to."
+    )
     lora_rank: int = Field(8, ge=1, description="The rank of LoRA adapters.")
     seed: int = Field(
         0, ge=0, lt=2**32, description="Fixes partitions and initialisation, and never sampling or noise."

@@ -16,6 +16,8 @@ from hushtune.privacy.plan import Channel, Mechanism, Plan
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.ranks import ALONE, Ranks
 
+SMALLEST_BOUND = 1e-6
+
 
 @dataclass(frozen=True)
 class ClippedSum:
@@ -26,6 +28,15 @@ class ClippedSum:
 
     vector: torch.Tensor
     bound: float
+
+
+def underflow(dtype: torch.dtype) -> float:
+    """The most that a computed squared norm can lose because tiny squares round to zero.
+
+    Beside ``SMALLEST_BOUND`` it is nothing. But where a norm is a *product* of two norms, a huge factor can
+    magnify the other's loss, and a dishonest server chooses the weights. So each factor gets this added.
+    """
+    return torch.finfo(dtype).tiny * 2**24
 
 
 def clip_factors(norms: torch.Tensor, bound: float) -> torch.Tensor:
@@ -59,7 +70,7 @@ class Sample:
 
     def release(self, clipped: ClippedSum, channel: str | None = None) -> torch.Tensor:
         """The noisy sum over the expected sample size. The result is safe to use in any way."""
-        multiplier = self._spend(channel).noise_multiplier
+        multiplier = self._spend(channel, clipped).noise_multiplier
         ranks, total = self._curator.ranks, clipped.vector
         ranks.sum_(total)
         if self._curator.plan.private and ranks.first:
@@ -69,12 +80,16 @@ class Sample:
 
     def entrust(self, clipped: ClippedSum, channel: str) -> torch.Tensor:
         """The sum **without noise**, for a server that the plan trusts to pass it through ``aggregate``."""
-        if not self._spend(channel).trusted:
+        if not self._spend(channel, clipped).trusted:
             raise BudgetError(f"The plan trusts no server with '{channel}', so nothing was sent.")
         self._curator.ranks.sum_(clipped.vector)
         return clipped.vector
 
-    def _spend(self, name: str | None) -> Channel:
+    def _spend(self, name: str | None, clipped: ClippedSum) -> Channel:
+        if not clipped.bound >= SMALLEST_BOUND:
+            raise BudgetError(
+                f"Rounding would defeat a clip norm of {clipped.bound:g}. Use {SMALLEST_BOUND:g} or more."
+            )
         channel = self.mechanism.channel(name)
         if name in self._spent:
             raise BudgetError(f"This sample of '{self.mechanism.name}' has been released already.")

@@ -19,7 +19,7 @@ _DRIFT_PER_SIGNAL = 0.03
 _MOST_DRIFT = {"pretrained": 0.05, "lora": 0.5, "scratch": 2.0}
 _MOST_RELATIVE_LR = 0.05
 _HEAD_LOGIT_NOISE = {"fresh": 1.5, "probed": 0.1}
-_ENOUGH_SIGNAL = 20.0
+_ENOUGH_SIGNAL = 100.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
 
 

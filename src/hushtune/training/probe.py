@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors
+from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors, underflow
 from hushtune.products import add_product, linear
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
@@ -33,7 +33,8 @@ class ProbeData:
 
     def __init__(self, rows: torch.Tensor, labels: torch.Tensor, units: UnitIndex) -> None:
         self.rows, self.labels, self.units = rows, labels.to(rows.device), units
-        self._norms = rows.norm(dim=1)
+        self._slack = underflow(rows.dtype) ** 0.5
+        self._norms = rows.norm(dim=1) + self._slack
         rows[~self._norms.isfinite()] = 0  # The norm stays as it is, and zeroes the whole unit.
 
     def clipped_sum(self, head: torch.Tensor, units: torch.Tensor, bound: float) -> ClippedSum:
@@ -49,7 +50,7 @@ class ProbeData:
                 part = slice(start, start + _ROWS_AT_ONCE)
                 chosen = part if drawn is None else drawn[part]
                 rows, residuals = self._residuals(head, chosen)
-                factors = clip_factors(residuals.norm(dim=1) * self._norms[chosen], bound)
+                factors = clip_factors((residuals.norm(dim=1) + self._slack) * self._norms[chosen], bound)
                 add_product(total, residuals.mul_(factors[:, None]).nan_to_num_(0.0), rows)
             return ClippedSum(total, bound)
         sizes = self.units.sizes[units]
@@ -71,8 +72,10 @@ class ProbeData:
         x, r = rows.view(-1, size, rows.shape[1]), residuals.div_(size).view(-1, size, len(head))
         squares = ((r @ r.mT) * (x @ x.mT)).sum((1, 2)) if size < len(head) else (r.mT @ x).square().sum((1, 2))
         # Terms may cancel, so allow for rounding in proportion to the terms, not to their sum.
-        terms = (r.norm(dim=2) * self._norms[chosen].view(-1, size)).sum(1)
+        lengths = self._norms[chosen].view(-1, size)
+        terms = (r.norm(dim=2) * lengths).sum(1)
         norms = (squares.clamp(min=0) + 32 * torch.finfo(rows.dtype).eps * terms.square()).sqrt()
+        norms += self._slack * lengths.sum(1)
         r.mul_(clip_factors(norms, bound)[:, None, None]).nan_to_num_(0.0)
         add_product(total, residuals, rows)
 

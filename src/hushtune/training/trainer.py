@@ -13,7 +13,7 @@ from hushtune.clipping import Clipper
 from hushtune.clipping.batches import number_units
 from hushtune.errors import BudgetError, DataError, OptionError
 from hushtune.privacy.calibration import Request, make_plan
-from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.mechanism import SMALLEST_BOUND, Curator
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.statement import Statement, make_statement
 from hushtune.training.distributed import join_ranks
@@ -51,8 +51,10 @@ class PrivateTrainer:
         for name, value in (("steps", steps), ("batch_size", batch_size)):
             if not (hasattr(value, "__index__") and value >= 1):
                 raise OptionError(f"{name} can't be {value!r}. Give a whole number, 1 or more.")
-        if not (isinstance(max_grad_norm, int | float | np.number) and 0 < max_grad_norm < math.inf):
-            raise OptionError(f"max_grad_norm can't be {max_grad_norm!r}. Give a finite number above 0.")
+        if not (isinstance(max_grad_norm, int | float | np.number) and SMALLEST_BOUND <= max_grad_norm < math.inf):
+            raise OptionError(
+                f"max_grad_norm can't be {max_grad_norm!r}. Give a finite number, {SMALLEST_BOUND:g} or more."
+            )
         if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
             raise OptionError("optimizer must be a torch optimizer that steps on gradients alone, such as SGD or Adam.")
         plan = make_plan([Request(_MECHANISM, int(steps), int(batch_size))], index.count, epsilon, delta)
