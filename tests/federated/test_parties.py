@@ -103,6 +103,20 @@ def test_a_reply_that_is_not_on_disk_never_leaves(durable, monkeypatch):
     assert site.site.curator.used == {"gradient": 4}
 
 
+def test_a_round_that_fails_after_its_noise_is_drawn_stays_spent(durable, monkeypatch):
+    start, request = durable
+    site = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(parties, "encode", lambda reply: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            site.answer(0, encode(request))
+    for again in (site, start()):
+        with pytest.raises(MessageError, match="can't be redone"):
+            again.answer(0, encode(request))
+        assert again.site.curator.used == {"gradient": 4}
+    assert "update" in decode(again.answer(1, encode(request))).tensors
+
+
 def test_a_bad_request_spends_nothing(durable):
     start, request = durable
     site, model = start(), request.tensors["model"]

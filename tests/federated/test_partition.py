@@ -58,6 +58,7 @@ def test_a_column_names_the_sites(capsys):
     sites = partition.deal(train, images(3, site=["SOUTH", "North", "West"]))
     assert {name: part.rows.tolist() for name, part in sites.test.items()} == {"North": [1], "South": [0]}
     assert sites.true_groups == {"East": 0, "North": 1, "South": 1}
+    assert "counts as public" in sites.notes[0]
     assert "1 test images belong to no site" in capsys.readouterr().err
     assert [len(part) for part in partition.deal(train, images(3)).test.values()] == [3, 3, 3]
 

@@ -91,7 +91,7 @@ class DurableSite:
             self._commit()
 
     def answer(self, number: int, request: bytes) -> bytes:
-        if not self._committed:  # An attempt failed before anything left, so its round may be redone.
+        if not self._committed:  # Nothing could be written, so nothing left, and the round may be redone.
             self._load()
         digest = hashlib.sha256(request).hexdigest()
         if number == self.site.answered and self._request:
@@ -100,14 +100,33 @@ class DurableSite:
                     f"Round {number} has been answered, for another request, and a second answer would spend "
                     "more privacy. Resume the server from its latest state."
                 )
+            if not self._reply:
+                raise MessageError(
+                    f"Round {number} failed here after it had spent its budget, so it can't be redone. "
+                    "Let the run go on without this site for that round, or start a new run."
+                )
             return self._reply
         message, method = decode(request), self.site.method
         if 0 <= number < method.rounds:
             check(message, method.request_shapes(number), f"The request of round {number}")
         self._committed = False
-        self._request, self._reply = digest, encode(self.site.reply(number, message))
-        self._commit()
+        try:
+            self._request, self._reply = digest, encode(self.site.reply(number, message))
+            self._commit()
+        except Exception:
+            self._forfeit(number, digest)
+            raise
         return self._reply
+
+    def _forfeit(self, number: int, digest: str) -> None:
+        """That a round failed may tell of its noisy results. So what it used stays spent, and it has no reply."""
+        used = dict(self.site.curator.used)
+        self._load()
+        if used != dict(self.site.curator.used):
+            self._committed = False
+            self.site.restore(self.site.state() | {"answered": number, "used": used})
+            self._request, self._reply = digest, b""
+            self._commit()
 
     def _commit(self) -> None:
         reply = torch.from_numpy(np.frombuffer(self._reply, np.uint8).copy())

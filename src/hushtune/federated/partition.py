@@ -24,6 +24,7 @@ _REVEALS_LABELS = (
     "Units were dealt to sites by their labels, so site membership and the sites' sizes, which count as public, "
     "themselves reveal labels."
 )
+_PUBLIC_GROUPS = "Each site's group was given with the data, may have steered training, and counts as public."
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,8 @@ class Partition:
                 f"site. The units at more than one: {quoted(dict.fromkeys(units[i] for i in astray))}."
             )
         sites = _split(train, owners, names)
-        return Sites(sites, self._tests_by_column(test, places, names) if test else {}, self._groups(sites))
+        tests = self._tests_by_column(test, places, names) if test else {}
+        return Sites(sites, tests, self._groups(sites), (_PUBLIC_GROUPS,) if self.group_column else ())
 
     def _tests_by_column(self, test: ImageSet, places: Mapping[str, int], names: list[str]) -> dict[str, ImageSet]:
         column = match_column(test.columns, self.column)
