@@ -21,7 +21,7 @@ def demo(out: Path) -> tuple[Run, Path]:
     if free != out:
         console.note(f"{out} is taken, so this run goes to {free}.")
     with resources.as_file(resources.files("hushtune") / "demo_data") as folder:
-        options = FinetuneOptions(
+        options = FinetuneOptions.build(
             epsilon=1.0,
             out=free,
             tune="lp",

@@ -135,7 +135,7 @@ class Job:
         if recipe.backbone and self._public:
             watchers["selector"] = PublicSelector(tuning, self._public, recipe.backbone.steps, options.patience)
         path = private / _CHECKPOINT
-        state = ranks.on_first(lambda: load_state(path) if path.exists() else {})
+        state: dict[str, Any] = ranks.on_first(lambda: load_state(path) if path.exists() else {})
         curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
         parts = {"tuning": tuning, **watchers}
         for name in parts.keys() & state.keys():

@@ -20,7 +20,7 @@ RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SiteOption = Annotated[str | None, typer.Option(help="The site whose model to use, in a federation's run.")]
 
-_METAVARS = {int: "N", float: "X", Path: "PATH"}
+_METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "PATH"}
 
 
 def with_flags(options: type[Options], omit: Collection[str] = ()) -> Callable[[Command], Command]:

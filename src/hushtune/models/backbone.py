@@ -21,7 +21,10 @@ _INCIDENTAL_SETTINGS = {"id2label", "label2id", "_name_or_path", "architectures"
 
 
 def logits_of(output: Any) -> torch.Tensor:
-    return output if isinstance(output, torch.Tensor) else getattr(output, "logits", output[0])
+    if isinstance(output, torch.Tensor):
+        return output
+    named = (getattr(output, name, None) for name in ("logits", "pooler_output"))
+    return next((part for part in named if part is not None), output[0])
 
 
 class Backbone(nn.Module):
@@ -83,7 +86,7 @@ def hash_weights(module: nn.Module, context: str = "") -> str:
 def _find_head(network: nn.Module, pixels: torch.Tensor) -> tuple[str | None, int]:
     calls: list[tuple[str, torch.Tensor, torch.Tensor]] = []
     hooks = [
-        module.register_forward_hook(lambda _, x, y, name=name: calls.append((name, x[0], y)))  # type: ignore[misc]
+        module.register_forward_hook(lambda _, x, y, name=name: calls.append((name, x[0], y)))
         for name, module in network.named_modules()
         if isinstance(module, nn.Linear) and name
     ]
@@ -157,8 +160,9 @@ def _from_module(network: nn.Module, image_size: int | None, input_shape: tuple[
         return _stock_backbone(network, load_processor(source, None, image_size), source)
     # The module is asked which input it takes, because nothing may depend on the sizes of private images.
     configured = getattr(getattr(network, "config", None), "image_size", None)
+    known = image_size or configured
     errors = []
-    for side in (image_size or configured,) if image_size or configured else _USUAL_SIZES:
+    for side in (known,) if known else _USUAL_SIZES:
         for channels in (3, 1):
             preprocess = Preprocess(side, side, mean=(0.0,) * channels, std=(1.0,) * channels)
             try:

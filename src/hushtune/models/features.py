@@ -64,7 +64,7 @@ class FastLinear(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.linear and not kwargs:
-            return products.linear(*(part if part is None else part.detach() for part in args))
+            return products.linear(*(part.detach() for part in args if part is not None))
         return function(*args, **(kwargs or {}))
 
 

@@ -26,7 +26,7 @@ def read_public(path: Path, private: Data, options: DataOptions) -> ImageSet:
     remedy = "Private data may not steer training: give --public-data images that really are public."
     if dataset_name(path) == private.name:
         raise DataError(f"--public-data is the private data itself. {remedy}")
-    public = load_labelled(path, private.train.classes, DataOptions(classes=options.classes, unit=options.unit))
+    public = load_labelled(path, private.train.classes, DataOptions.build(classes=options.classes, unit=options.unit))
     if shared := len(set(public.digests) & set(private.train.digests)):
         raise DataError(f"{shared} images of --public-data are also private training images. {remedy}")
     if units := shared_units(private.train, public):

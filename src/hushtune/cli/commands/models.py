@@ -27,7 +27,7 @@ def predict(
     from hushtune.inference import load
 
     paths = find_images(images)
-    names = read_class_file(options.classes, DataOptions()) if options.classes else None
+    names = read_class_file(options.classes, DataOptions.build()) if options.classes else None
     predictor = load(run, site, classes=names, model=options.model, device=options.device)
     rows = zip(paths, predictor.predict_proba(paths), strict=True)
     answers = [(str(path), predictor.classes[row.argmax()], round(float(row.max()), 6)) for path, row in rows]
