@@ -1,7 +1,7 @@
 """Attack success and accuracy against epsilon, on the first 2,000 Fashion-MNIST training images.
 
 python benchmarks/audit.py FASHION_MNIST probe
-python benchmarks/audit.py FASHION_MNIST dp-fpl --epsilons 1 8 inf --shadows 4 --gradient-canaries 0
+python benchmarks/audit.py FASHION_MNIST dp-fpl --epsilons 1 8 inf --gradient-canaries 0
 """
 
 import argparse
