@@ -12,13 +12,13 @@ import math
 import resource
 import statistics
 import time
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 
 from hushtune import console
+from hushtune.data import ImageSet
 from hushtune.federated.prompts import method
 from hushtune.federated.prompts.features import ImageFeatures
 from hushtune.federated.protocol import Federation
@@ -29,15 +29,16 @@ WIDTH = 768
 
 
 def made_up_features(_, images):
-    return torch.nn.functional.normalize(torch.randn(images.unit_count, WIDTH) + 2, dim=1)
+    return torch.nn.functional.normalize(torch.randn(len(images), WIDTH) + 2, dim=1)
 
 
 def simulation_of(classes, sites, units, **options):
-    images = SimpleNamespace(labels=np.arange(units) % classes, units=np.arange(units), unit_count=units)
+    things = tuple(f"thing {number}" for number in range(classes))
+    images = ImageSet(None, np.arange(units), things, np.arange(units) % classes, ())
     names = [f"site-{number}" for number in range(sites)]
     federation = Federation(
         MethodOptions.build(method="dp-fpl", **options),
-        tuple(f"thing {number}" for number in range(classes)),
+        things,
         dict.fromkeys(names, units),
     )
     return Simulation(method.PromptMethod(federation), dict.fromkeys(names, images))

@@ -36,7 +36,7 @@ class Settings(Options):
     shared_rounds: int = Field(ge=0, description="The first rounds, in which the server runs the text tower for all.")
     rank: int = Field(ge=1, description="The rank of a local prompt's factors.")
     batch_size: int | None = Field(None, ge=1, description="Units in a round; None for all.")
-    max_grad_norm: float = Field(gt=0, description="The bound on a unit's gradient, in each channel.")
+    max_grad_norm: float = Field(ge=1e-6, description="The bound on a unit's gradient, in each channel.")
     centre_share: float = Field(ge=0, lt=1, description="The mean feature's share of the budget; 0 for no centre.")
     local_share: float = Field(gt=0, lt=1, description="The local channel's share, in prompt space.")
     lr: float = Field(gt=0, description="The length of the global prompt's step, over that of the starting prompt.")
