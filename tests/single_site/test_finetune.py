@@ -167,7 +167,7 @@ def test_a_users_module_and_dataset(tmp_path):
 
 def test_the_small_network_trains_from_scratch(tmp_path, colours):
     run = hushtune.finetune(colours, model="cnn", epsilon=math.inf, out=tmp_path / "run")
-    assert (run.metrics["tune"], run.metrics["accuracy"]) == ("fft", 1)
+    assert (run.metrics["tune"], run.metrics["accuracy"]) == ("lp-fft", 1)
     assert hushtune.load(run.path).predict([colours / "test" / "green" / "1.png"]) == ["green"]
 
 

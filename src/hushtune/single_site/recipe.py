@@ -19,6 +19,7 @@ _DRIFT_PER_SIGNAL = 0.03
 _MOST_DRIFT = {"pretrained": 0.05, "lora": 0.5, "scratch": 2.0}
 _MOST_RELATIVE_LR = 0.05
 _HEAD_LOGIT_NOISE = {"fresh": 1.5, "probed": 0.1}
+_STEPS_TO_LEARN_A_HEAD = 100  # A shorter run must take longer steps.
 _ENOUGH_SIGNAL = 100.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
 
@@ -106,7 +107,9 @@ def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, clas
     drift = min(_DRIFT_PER_SIGNAL * _signal(noise, trainable_size(backbone, rank)), most)
     # Where the signal shows through, a row's weights all move one way, and their logit √width times as far.
     agreement = min(1.0, _signal(noise * walk, classes * backbone.width))
-    head_lr = min(_HEAD_LOGIT_NOISE["probed" if probe else "fresh"] / walk, 1 / (agreement * math.sqrt(backbone.width)))
+    stride = 1.0 if probe else max(1.0, _STEPS_TO_LEARN_A_HEAD / steps)
+    head_noise = _HEAD_LOGIT_NOISE["probed" if probe else "fresh"]
+    head_lr = min(head_noise / walk, stride / (agreement * math.sqrt(backbone.width)))
     relative_lr = min(drift / walk, _MOST_RELATIVE_LR)
     settings = BackboneSettings(steps, batch_size, options.max_grad_norm or 1.0, rank, relative_lr, head_lr, options.lr)
     return Recipe(tune, reason, share, probe, settings)
@@ -124,9 +127,7 @@ def _choose_tune(
     if trainable_size(backbone, None) == 0:
         return "lp", "the model has no weights below its head"
     if scratch:
-        if options.lp_share is not None:
-            return "lp-fft", "--lp-share asks for a probe first, and the network is small"
-        return "fft", "a small network has no pretrained features to protect"
+        return "lp-fft", "a small network is cheap to train whole, and a probe gives even random features a good head"
     if options.lp_share is not None or options.public_data is not None:
         return "lp-lora", "the options ask for a backbone that trains, and adapters distort it least"
     signal = _signal(noise, trainable_size(backbone, options.lora_rank))
