@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from hushtune.errors import ModelError
 from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
-from hushtune.models.preprocess import Preprocess
+from hushtune.models.preprocess import Preprocess, stack_pictures
 from hushtune.privacy.ranks import ALONE, Ranks
 
 _SECONDS_BETWEEN_WRITES = 3.0
@@ -51,12 +51,15 @@ class Inputs:
     reduced: bool = False  # Decode large JPEGs at a fraction of their size.
     own_tensors: bool = False  # A user's module gets the tensors that the user's Dataset yields.
 
-    def __call__(self, images: Pictures, indices: Sequence[int]) -> torch.Tensor:
+    def __call__(
+        self, images: Pictures, indices: Sequence[int], each: Callable[..., Iterable[Any]] = map
+    ) -> torch.Tensor:
         if self.own_tensors and hasattr(images.source, "tensor"):
             batch = torch.stack([torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]).float()
             return batch.rot90(images.quarter_turns, (-2, -1)) if images.quarter_turns else batch
         at_least = 2 * self.preprocess.resize if self.reduced else None
-        return self.preprocess([images.image(i, at_least) for i in indices])
+        fitted = each(lambda index: self.preprocess.fit(images.image(index, at_least)), indices)
+        return self.preprocess.normalise(stack_pictures(fitted))
 
 
 class FastLinear(torch.overrides.TorchFunctionMode):
@@ -167,19 +170,26 @@ class Encoder:
         return FeatureCache(key, f"{self.name}, {self.input_shape[-1]} px, {manner}")
 
     def _batches(self, images: Pictures, wanted: list[int]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Batches of one size, so that no rounding depends on an image's company, decoded one step ahead."""
+        """Batches of one size, so that no rounding depends on an image's company.
+
+        Beside an accelerator, images are decoded a batch ahead. On a CPU the threads decode between batches,
+        because a core that is taken from a running matrix product stalls all the others.
+        """
         size = self.batch_size
         groups = [wanted[start : start + size] for start in range(0, len(wanted), size)]
 
         def load(indices: list[int]) -> torch.Tensor:
-            pixels = self.inputs(images, indices)
+            pixels = self.inputs(images, indices, decoders.map)
             padded = pixels.new_zeros((size, *pixels.shape[1:]))
             if padded.dim() == 4 and not self.inputs.own_tensors:
                 padded = padded.contiguous(memory_format=torch.channels_last)
             padded[: len(pixels)] = pixels
             return padded
 
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(torch.get_num_threads()) as decoders, ThreadPoolExecutor(1) as pool:
+            if self.device.type == "cpu":
+                yield from ((indices, load(indices)) for indices in groups)
+                return
             ahead = [pool.submit(load, indices) for indices in groups[:1]]
             for number, indices in enumerate(groups):
                 ahead += [pool.submit(load, following) for following in groups[number + 1 : number + 2]]

@@ -1,6 +1,6 @@
 """From a picture to a model's input: what the stock image processor does, in less time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,10 @@ from hushtune.models.hub import from_pretrained
 from hushtune.options.training import DEFAULT_MODEL
 
 _MOST_PIXELS = 2**24
+
+
+def stack_pictures(fitted: Iterable[Image.Image]) -> torch.Tensor:
+    return torch.from_numpy(np.stack([np.atleast_3d(np.asarray(image)) for image in fitted])).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,7 @@ class Preprocess:
 
     def to_bytes(self, images: Sequence[Image.Image]) -> torch.Tensor:
         """Fitted pictures as uint8, batch × channels × height × width."""
-        stacked = np.stack([np.atleast_3d(np.asarray(self.fit(image))) for image in images])
-        return torch.from_numpy(stacked).permute(0, 3, 1, 2)
+        return stack_pictures(map(self.fit, images))
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         mean, std = (torch.tensor(v, device=pixels.device)[:, None, None] for v in (self.mean, self.std))
