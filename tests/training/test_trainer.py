@@ -189,6 +189,7 @@ class Augmented(Dataset):
 def test_dropout_and_augmentation_ignore_global_seeds(kind, where):
     def draws_of_a_step(seed):
         seen = []
+        torch.manual_seed(0)
 
         def draw(like):
             seen.append(DRAWS[kind](like))

@@ -175,7 +175,9 @@ def _check_independence(objective: Objective, batch: Batch, other: Batch, alone:
             "has a random generator of its own. Remove the state, and draw from torch's default generator."
         )
     # Random draws differ between a batch and an example alone. With the same draws, only the company can matter.
-    draws = not _close(_losses(objective, batch, [0, 0]).detach().diff(), alone[:1] * 0, 1e-12)
+    # Every example gets a twin, because one example's loss may be flat whatever is drawn.
+    twins = _losses(objective, batch, sorted(2 * list(range(len(alone))))).detach()
+    draws = not _close(twins[0::2] - twins[1::2], alone * 0, 1e-12)
     first = iter(tensors_in(batch))
     mixed = map_tensors(lambda rest: torch.cat([mine[:1], rest[1:]]) if (mine := next(first)).ndim else mine, other)
     if not draws or not _close(_losses(objective, mixed).detach()[0], together[0]):
