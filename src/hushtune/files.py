@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import platformdirs
 
 from hushtune.errors import RunError
@@ -33,6 +34,16 @@ def make_private_folder(path: Path) -> Path:
     except OSError as error:
         raise RunError(f"Can't create {path}: {error.strerror}. Choose a folder you can write to.") from error
     return path
+
+
+def lock_folder(folder: Path, refusal: str) -> filelock.BaseFileLock:
+    """Take the folder for this process until the lock is released, or raise ``refusal`` if another has it."""
+    lock = filelock.FileLock(folder / "lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise RunError(refusal) from None
+    return lock
 
 
 def sync(path: Path) -> None:

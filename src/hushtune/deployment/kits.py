@@ -10,11 +10,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from hushtune.deployment.flare.workspace import OPERATOR, OPERATOR_ROLE, ORGANISATION
 from hushtune.errors import OptionError, RunError
-from hushtune.files import make_private_folder, read_json, write_atomically, write_json
+from hushtune.files import lock_folder, make_private_folder, read_json, write_atomically, write_json
 from hushtune.options.deployment import FederationFile
 
 FORMAT = 1
@@ -70,11 +68,7 @@ class Kit:
     def held(self) -> Iterator[None]:
         """Keep a second process from starting on this kit."""
         make_private_folder(self.path)  # A copy may have lost its mode, and it holds a key.
-        lock = filelock.FileLock(self.path / "lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise RunError(f"Another process is running on the kit {self.path}. Stop it first.") from None
+        lock = lock_folder(self.path, f"Another process is running on the kit {self.path}. Stop it first.")
         try:
             yield
         finally:

@@ -60,14 +60,6 @@ class Backbone(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return logits_of(self.network(pixels)).flatten(1)
 
-    @property
-    def convolutional(self) -> bool:
-        sizes = dict.fromkeys((nn.Conv2d, nn.Linear), 0)
-        for module in self.modules():
-            if type(module) in sizes:
-                sizes[type(module)] += sum(p.numel() for p in module.parameters())
-        return sizes[nn.Conv2d] > sizes[nn.Linear]
-
     def identity(self) -> str:
         """A hash of the weights, the architecture and the preprocessing."""
         config = self.network.config.to_diff_dict() if self.kind == "transformers" else {}

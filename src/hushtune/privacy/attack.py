@@ -17,8 +17,3 @@ def trade_off(profile: Profile, false_positive_rates: ArrayLike) -> NDArray[np.f
     epsilons = np.linspace(0, min(profile.epsilon(1e-9), 700.0), 400)
     pairs = zip(epsilons, profile.deltas(epsilons), strict=True)
     return np.min([best_true_positive_rate(false_positive_rates, *pair) for pair in pairs], axis=0)
-
-
-def best_accuracy(epsilon: float, delta: float) -> float:
-    """The best accuracy at guessing membership from even odds."""
-    return float(1 - (1 - delta) / (1 + np.exp(min(epsilon, 700.0))))

@@ -12,11 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from hushtune import console
 from hushtune.errors import HushtuneError, RunError
-from hushtune.files import read_json, sync, to_json, write_atomically, write_json
+from hushtune.files import lock_folder, read_json, sync, to_json, write_atomically, write_json
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.ledger import Entry, Ledger, Runs
 from hushtune.privacy.plan import Plan
@@ -27,8 +25,16 @@ from hushtune.runs.card import model_card
 FORMAT = 1
 _RECORD = "run.json"
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
-_FREE_ON_RESUME = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
-_FREE_ON_RESUME |= {"monitor", "tensorboard", "public_data", "max_pixels", "max_rows", "max_classes", "max_archive_gb"}
+PLACES = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
+_FREE_ON_RESUME = PLACES | {
+    "monitor",
+    "tensorboard",
+    "public_data",
+    "max_pixels",
+    "max_rows",
+    "max_classes",
+    "max_archive_gb",
+}
 
 
 @dataclass(frozen=True)
@@ -143,11 +149,7 @@ def open_run(proposal: Proposal, prepaid: Prepaid | None = None) -> Iterator[Run
     if not options.resume:
         ledger.charge(entry, dry_run=True)
         created = _create(out, record)
-    lock = filelock.FileLock(folder.private / "lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise RunError(f"Another process is working on {out}. Wait for it, or stop it and resume.") from None
+    lock = lock_folder(folder.private, f"Another process is working on {out}. Wait for it, or stop it and resume.")
     try:
         try:
             ledger.charge(entry)

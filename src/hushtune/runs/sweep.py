@@ -15,21 +15,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from hushtune.errors import HushtuneError, RunError
-from hushtune.files import make_private_folder, read_json, to_json, write_json
+from hushtune.files import lock_folder, make_private_folder, read_json, to_json, write_json
 from hushtune.options.sweep import describe, show, varying
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.privacy.plan import Plan
-from hushtune.runs.folder import Prepaid, Proposal
+from hushtune.runs.folder import PLACES, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
 
 FORMAT = 1
 RECORD = Path("private", "sweep.json")
-# These say where things are or how fast they go, and may change on resume. Data is compared by fingerprint.
-_PLACES = {"out", "resume", "device", "precision", "test", "classes", "image_folder", "ledger", "dataset"}
 
 
 @dataclass(frozen=True)
@@ -172,11 +168,10 @@ class SweepFolder:
         """Hold the folder, paid for. The record is written before the charge, so that no charge lacks its sweep."""
         self.charge(ledger, dry_run=True)
         created = self.path / "private" if self.path.exists() else self.path
-        lock = filelock.FileLock(make_private_folder(self.path / "private") / "lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise RunError(f"Another process is working on {self.path}. Wait for it, or stop it and resume.") from None
+        lock = lock_folder(
+            make_private_folder(self.path / "private"),
+            f"Another process is working on {self.path}. Wait for it, or stop it and resume.",
+        )
         try:
             if not resume:
                 check_out(self.path, resume)  # Again, as another process may have come while this one planned.
@@ -210,7 +205,7 @@ def check_out(out: Path, resume: bool) -> None:
 
 def given(options: TrainingOptions) -> dict[str, Any]:
     """The options that the user gave, as plain JSON, which spells an infinite epsilon as text."""
-    values = options.model_dump(exclude=_PLACES, exclude_unset=True)
+    values = options.model_dump(exclude=PLACES, exclude_unset=True)
     plain = {
         name: str(value) if isinstance(value, os.PathLike) or value == float("inf") else value
         for name, value in values.items()
