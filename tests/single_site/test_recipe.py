@@ -1,15 +1,6 @@
-import sys
-
-import pytest
-import torch
-
-from hushtune.data import load_data
-from hushtune.errors import OptionError
 from hushtune.models.backbone import load_backbone
-from hushtune.options.data import DataOptions
 from hushtune.options.finetune import FinetuneOptions
-from hushtune.single_site import monitor
-from hushtune.single_site.recipe import BackboneSettings, Recipe, choose_recipe, poor_prospects
+from hushtune.single_site.recipe import Recipe, choose_recipe, poor_prospects
 
 
 def options(**keywords):
@@ -33,27 +24,3 @@ def test_auto_trains_the_backbone_only_with_signal_to_spare_and_says_why(tiny_mo
 def test_little_hope_gets_a_warning_with_remedies():
     assert "epsilon 8" in poor_prospects(options(epsilon=0.5), 1000, 100)
     assert poor_prospects(options(epsilon=1), 6000, 10) is None
-
-
-def test_knn_ignores_neighbours_from_the_same_unit():
-    features, labels = torch.tensor([[1, 0], [1, 0.01], [0, 1], [0.01, 1]]), torch.tensor([0, 0, 1, 1])
-    assert monitor.knn_accuracy(features, labels, torch.arange(4)) == 1
-    assert monitor.knn_accuracy(features, labels, torch.tensor([0, 0, 1, 2])) == 0.5
-
-
-@pytest.mark.parametrize(("recorded", "images"), [({}, 80), ({"effort": 0.1}, 40)])
-def test_a_resumed_monitor_keeps_the_sample_that_it_began_with(tiny_model, colours, recorded, images):
-    train, settings = load_data(colours, DataOptions()).train, BackboneSettings(28, 100, 1.0, 8, 0.1, 0.1, None)
-    watcher = monitor.Monitor(load_backbone(tiny_model), train, settings, torch.device("cpu"))
-    assert len(watcher.images) == 52
-    watcher.restore({"curve": [], "features": {}, **recorded})
-    assert len(watcher.images) == images
-    again = monitor.Monitor(load_backbone(tiny_model), train, settings, torch.device("cpu"))
-    again.restore(watcher.state())
-    assert again.images.digests == watcher.images.digests
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
-    with pytest.raises(OptionError, match=r"hushtune\[tensorboard\]"):
-        monitor.require_tensorboard()

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from hushtune import console
 from hushtune.reporting.page import new_figure
 from hushtune.single_site.monitor import Monitor
 
@@ -15,12 +16,12 @@ _FEWEST_FOR_UMAP = 20
 
 
 def distortion_figures(monitor: Monitor) -> dict[str, Any]:
-    projection = "UMAP" if find_spec("umap") and len(monitor.images) >= _FEWEST_FOR_UMAP else "PCA"
+    projection, features = _pictures(monitor)
     last = monitor.curve[-1]["drift"]
     return {
         "knn": _knn(monitor),
         "drift": _drift(last),
-        "features": _features(monitor, projection),
+        "features": features,
         "projection": projection,
         "most_moved": sorted(last.items(), key=lambda item: -item[1])[:5],
     }
@@ -41,6 +42,18 @@ def _drift(drift: dict[str, float]) -> Figure:
     axes.bar(range(len(drift)), [100 * min(value, 10) for value in drift.values()], width=1)
     axes.set(xlabel="layer, from input to output", ylabel="drift at the end (% of the weights' norm)")
     return figure
+
+
+def _pictures(monitor: Monitor) -> tuple[str, Figure]:
+    if find_spec("umap") and len(monitor.images) >= _FEWEST_FOR_UMAP:
+        try:
+            return "UMAP", _features(monitor, "UMAP")
+        except Exception as error:  # Its compiler fails in many ways, and a picture mustn't cost a run its release.
+            console.warn(
+                f"UMAP failed ({type(error).__name__}: {error}), so the report uses PCA. "
+                "To repair it: pip install --upgrade 'hushtune[umap]'"
+            )
+    return "PCA", _features(monitor, "PCA")
 
 
 def _features(monitor: Monitor, projection: str) -> Figure:
