@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -51,6 +52,28 @@ def test_a_given_step_size_applies_to_every_row():
 def test_stored_settings_without_the_row_rule_keep_one_step_size_a_tensor():
     assert not BackboneSettings(1, 1, 1.0, None, 0.01, 0.01, None).by_row
     torch.testing.assert_close(first_step(by_row=False), 0.01 * ROW_SCALES.square().mean().sqrt().expand(4))
+
+
+def test_every_tensor_moves_by_plain_adams_step_times_its_rows_shares():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 4, 8), nn.Flatten(), nn.Linear(4, 5), nn.Linear(5, 2))
+    model = Classifier(load_backbone(network, image_size=8), 2)
+    model.unfreeze(None)
+    plain, settings = copy.deepcopy(model), BackboneSettings(3, 1, 1.0, None, 0.01, 0.01, None)
+    optimizers = BackboneAdam(model, replace(settings, by_row=True), 1.0), BackboneAdam(plain, settings, 1.0)
+    starts = {name: tensor.clone() for name, tensor in model.trained().items()}
+    for _ in range(settings.steps):
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            ours.grad = theirs.grad = torch.randn_like(ours)
+        for optimizer in optimizers:
+            optimizer.step()
+    for name, start in starts.items():
+        move = plain.trained()[name] - start
+        if name.startswith("backbone") and start.dim() > 1:
+            for row, weights in zip(move, start, strict=True):
+                row *= min(1, (weights.square().mean() / start.square().mean()).sqrt())
+        torch.testing.assert_close(model.trained()[name] - start, move, rtol=1e-3, atol=1e-7)
+    assert optimizers[0].state_dict()["param_groups"] == optimizers[1].state_dict()["param_groups"]
 
 
 class OwnAdapter(nn.Linear):

@@ -28,12 +28,19 @@ class BackboneAdam(torch.optim.Adam):
         super().__init__(groups, betas=(0.8, 0.999), fused=model.head.weight.device.type != "mps")
         self._row_shares = dict(_row_shares(model.backbone)) if settings.by_row and not settings.lr else {}
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        before = [tensor.clone() for tensor in self._row_shares]
-        loss = super().step(closure)
-        for (tensor, shares), start in zip(self._row_shares.items(), before, strict=True):
-            torch.lerp(start, tensor, shares, out=tensor)
+        if not self._row_shares:
+            return super().step(closure)
+        loss, groups = closure() if closure else None, self.param_groups
+        try:
+            for group in groups:  # One at a time, so that there is never a second copy of the model.
+                self.param_groups = [group]
+                starts = {tensor: tensor.detach().clone() for tensor in group["params"] if tensor in self._row_shares}
+                super().step()
+                for tensor, start in starts.items():
+                    torch.lerp(start, tensor.detach(), self._row_shares[tensor], out=tensor.detach())
+        finally:
+            self.param_groups = groups
         return loss
 
 
