@@ -55,6 +55,10 @@ def train(task):
 def results_of(keys, chosen):
     lines = chosen.log.read_text().splitlines() if chosen.log and chosen.log.exists() else []
     results = dict(map(json.loads, lines))
+    if chosen.curves:  # A run that was logged without the monitor has to be repeated.
+        results = {
+            key: each for key, each in results.items() if each["knn_accuracy"] or not each["settings"]["backbone"]
+        }
     threads = max(1, torch.get_num_threads() // chosen.jobs)
     tasks = [(key, chosen.curves) for key in keys if key not in results]
     with multiprocessing.get_context("fork").Pool(chosen.jobs, torch.set_num_threads, [threads]) as pool:

@@ -20,8 +20,8 @@ from hushtune.single_site.recipe import BackboneSettings
 
 _POINTS = 7
 _SAMPLE = (32, 1000)
-# Forward passes for each example trained on. Training takes about three, or two with adapters: the monitor adds 6.5%.
-_EFFORT = {"full": 0.195, "lora": 0.13, "unrecorded": 0.2}
+_OVERHEAD = 0.065  # Of the work of training, which is about three forward passes an example, or two with adapters.
+_UNRECORDED_EFFORT = 0.2  # Of a checkpoint that doesn't state its own.
 
 
 def require_tensorboard() -> Any:
@@ -61,7 +61,7 @@ class Monitor:
         # Distortion comes early, so the steps are spaced by ratio.
         self._steps = {0, *np.geomspace(1, settings.steps, _POINTS - 1).round().astype(int).tolist()}
         self._population, self._examples = images, settings.steps * settings.batch_size
-        self._choose_images(_EFFORT["lora" if settings.lora_rank else "full"])
+        self._choose_images(_OVERHEAD * (2 if settings.lora_rank else 3))
         self._backbone, self._tensorboard = backbone, tensorboard
         self._encoder = Encoder.of(backbone, device, "float32", cached=False)
         self._start = {name: weight.cpu().clone() for name, weight in self._weights().items()}
@@ -70,6 +70,7 @@ class Monitor:
         self._seconds = 0.0
 
     def _choose_images(self, effort: float) -> None:
+        """``effort`` is the monitor's forward passes for each example trained on."""
         size = int(effort * self._examples / len(self._steps))
         self._effort, self.images = effort, _sample(self._population, min(max(size, _SAMPLE[0]), _SAMPLE[1]))
 
@@ -119,4 +120,4 @@ class Monitor:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.curve, self.features = state["curve"], state["features"]
-        self._choose_images(state.get("effort", _EFFORT["unrecorded"]))  # The sample that the curve began with.
+        self._choose_images(state.get("effort", _UNRECORDED_EFFORT))  # The sample that the curve began with.
