@@ -21,11 +21,11 @@ from hushtune.clipping.gradients import squared_norms
 from hushtune.clipping.memory import examples_that_fit, limit_fragmentation
 from hushtune.clipping.objective import LossFunction, Objective
 from hushtune.clipping.preflight import Clearance, preflight
-from hushtune.clipping.sandbox import buffers_unchanged
 from hushtune.clipping.survey import NoFastPath
 from hushtune.clipping.tape import Tape
 from hushtune.errors import ModelError, OptionError
 from hushtune.heap import keep_freed_memory
+from hushtune.privacy.buffers import buffers_unchanged
 from hushtune.privacy.mechanism import ClippedSum
 
 Load = Callable[[Tensor], Batch]
@@ -86,7 +86,7 @@ class Clipper:
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
         """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units."""
         self._objective.check_parameters()
-        with self._objective.differentiable(), buffers_unchanged(self._objective):
+        with self._objective.differentiable(), buffers_unchanged(self._objective.modules, self._objective.device):
             vector, totals = self._objective.zeros()
             for members in units_by_size(units):
                 clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))

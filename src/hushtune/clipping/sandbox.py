@@ -12,7 +12,7 @@ from torch import Tensor
 from hushtune.clipping.batches import map_tensors
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.survey import OperationMode
-from hushtune.errors import ModelError
+from hushtune.privacy.buffers import changed_state, same_values
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Draws become a constant under which dropout and stochastic depth keep everything.
@@ -122,8 +122,8 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
             now = dict(objective.model.named_buffers())
             for name, value in (state | now).items():
                 before = buffers.get(name) if name in now else value
-                if before is None or not _same(value, stand_in(*originals[id(before)])):
-                    raise _changed_state(name)
+                if before is None or not same_values(value, stand_in(*originals[id(before)])):
+                    raise changed_state(name)
     finally:
         for value, data in originals.values():
             value.data = data
@@ -132,45 +132,3 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
             table.update(content)
         random.setstate(seeds[0])
         np.random.set_state(seeds[1])
-
-
-def _same(value: Tensor | None, before: Tensor) -> bool:
-    if value is None:
-        return False
-    value, before = value.detach().to_dense(), before.to_dense().to(value.dtype)
-    return value.shape == before.shape and (
-        torch.equal(value, before) or bool(torch.isclose(value, before, 0, 0, equal_nan=True).all())
-    )
-
-
-@contextmanager
-def buffers_unchanged(objective: Objective) -> Iterator[None]:
-    """Undo and refuse an update that only real data sets off, which the preflight can't see."""
-    places = [
-        (f"{prefix}.{name}".lstrip("."), module._buffers, name, buffer)
-        for prefix, module in objective.modules.items()
-        for name, buffer in module._buffers.items()
-        if buffer is not None
-    ]
-    copies = [buffer.clone() for *_, buffer in places]
-    yield
-    now = [table[name] for _, table, name, _ in places]
-    if not places or torch.equal(_bytes(now, objective.device), _bytes(copies, objective.device)):  # One comparison.
-        return
-    changed = [path for (path, *_), new, old in zip(places, now, copies, strict=True) if not _same(new, old)]
-    for (_, table, name, buffer), copy in zip(places, copies, strict=True):
-        buffer.data, table[name] = copy, buffer
-    if changed:
-        raise _changed_state(changed[0])
-
-
-def _bytes(tensors: list[Any], device: torch.device) -> Tensor:
-    parts = [tensor.to_dense().contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor is not None]
-    return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *(part.to(device) for part in parts)])
-
-
-def _changed_state(name: str) -> ModelError:
-    return ModelError(
-        f"The forward pass changes {name}, so private data would enter the model without clipping or noise. "
-        "Put that module in eval mode, or stop it from updating itself."
-    )

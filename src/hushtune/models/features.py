@@ -21,6 +21,7 @@ from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
 from hushtune.models.preprocess import Preprocess, stack_pictures
+from hushtune.privacy.buffers import buffers_unchanged
 from hushtune.privacy.ranks import ALONE, Ranks
 
 _SECONDS_BETWEEN_WRITES = 3.0
@@ -111,7 +112,12 @@ class Encoder:
         return module
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16), FastLinear():
+        with (
+            buffers_unchanged(dict(self._runner.named_modules()), self.device),
+            torch.no_grad(),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16),
+            FastLinear(),
+        ):
             return self._runner(pixels.to(self.device)).float().cpu()
 
     @cached_property
@@ -120,16 +126,9 @@ class Encoder:
         generator = torch.Generator().manual_seed(0)
         first = torch.rand(3, *self.input_shape, generator=generator)
         others = 3 * torch.randn(first.shape, generator=generator)
-        buffers = {name: buffer.clone() for name, buffer in self._runner.named_buffers()}
         features = self.encode(first)
         # Each image in turn keeps its place among new neighbours: influence may run in one direction only.
         again = [self.encode(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
-        changed = [name for name, now in self._runner.named_buffers() if not torch.equal(now, buffers[name])]
-        if changed:
-            raise ModelError(
-                f"The model writes to its buffer '{changed[0]}' as it runs, which would record private images. "
-                "Make that layer read-only in eval mode."
-            )
         if not torch.allclose(features, torch.stack(again), rtol=1e-5, atol=1e-7, equal_nan=True):
             raise ModelError(
                 "In this model an image's features depend on the other images in its batch, or on chance, so no "

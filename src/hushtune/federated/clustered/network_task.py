@@ -15,6 +15,7 @@ from hushtune.models.backbone import Backbone, hash_weights
 from hushtune.models.classifier import Classifier, cross_entropy
 from hushtune.models.export import export_model
 from hushtune.models.features import Encoder, Inputs
+from hushtune.privacy.buffers import buffers_unchanged
 from hushtune.privacy.mechanism import Curator
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform
@@ -121,7 +122,9 @@ class NetworkLearner:
 
     @torch.no_grad()
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self._task.classifier(pixels.to(self._task.device)).cpu()
+        classifier, device = self._task.classifier, self._task.device
+        with buffers_unchanged(dict(classifier.named_modules()), device):
+            return classifier(pixels.to(device)).cpu()
 
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:
         self._task.load(weights)
