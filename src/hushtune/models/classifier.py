@@ -40,6 +40,9 @@ class Classifier(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             inject_adapter_in_model(config, self.backbone.network)
+        for block in self.backbone.modules():
+            if isinstance(block, nn.TransformerEncoderLayer):  # Its fused path skips adapters, unless it sees a hook.
+                block.register_forward_pre_hook(lambda *_: None)
         self.eval()
 
     def trained(self) -> dict[str, torch.Tensor]:

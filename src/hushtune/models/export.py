@@ -65,7 +65,9 @@ def export_model(
         raise ModelError("Training diverged: the weights are not finite. Start a new run with a lower --lr.")
     try:
         with quietly():
-            _merge_adapters(network, backbone, folder / "adapter")
+            if adapted_layers(network) and "default" in getattr(backbone.network, "peft_config", {}):
+                _save_adapter(network, backbone, folder / "adapter")
+            _merge_adapters(network)
             if backbone.kind == "transformers":
                 _save_stock(network, backbone.processor, classes, folder)
                 description["usage"] = _USAGE
@@ -96,10 +98,7 @@ class _Topped(nn.Module):
         return self.head(logits_of(self.backbone(pixels)).flatten(1))
 
 
-def _merge_adapters(network: Any, backbone: Backbone, folder: Path) -> None:
-    layers = adapted_layers(network)
-    if not layers:
-        return
+def _save_adapter(network: Any, backbone: Backbone, folder: Path) -> None:
     from safetensors.torch import save_file
 
     config = copy.deepcopy(backbone.network.peft_config["default"])
@@ -117,7 +116,10 @@ def _merge_adapters(network: Any, backbone: Backbone, folder: Path) -> None:
     config.target_modules = sorted(config.target_modules)
     config.save_pretrained(str(folder))
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    for name, layer in layers.items():
+
+
+def _merge_adapters(network: nn.Module) -> None:
+    for name, layer in adapted_layers(network).items():
         layer.merge()
         network.set_submodule(name, layer.get_base_layer())
     vars(network).pop("peft_config", None)
@@ -156,6 +158,7 @@ def import_model(
         network = _with_head(
             copy.deepcopy(module).float(), description["head"], nn.Linear(description["width"], classes)
         )
+        _merge_adapters(network)  # The module may come with adapters of its own, which the release holds merged.
     try:
         load_model(network, folder / WEIGHTS)
     except (OSError, RuntimeError, SafetensorError) as error:

@@ -1,0 +1,79 @@
+"""A user's own modules, of kinds that a stock model never is."""
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import hushtune
+from hushtune.errors import ModelError
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(monkeypatch):
+    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
+
+
+def tensors(count, scale=1):
+    pixels = torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(count))
+    return TensorDataset(scale * pixels, torch.arange(count) % 3)
+
+
+def network(*first):
+    torch.manual_seed(0)
+    return nn.Sequential(*first, nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+
+
+class Peak(nn.Module):
+    """Records the largest value that it has seen, but none as small as a preflight's."""
+
+    def __init__(self, start=50.0):
+        super().__init__()
+        self.register_buffer("peak", start and torch.tensor(start))
+
+    def forward(self, pixels):
+        if pixels.max() > (50 if self.peak is None else self.peak):
+            self.peak = pixels.detach().max()
+        return pixels / 255
+
+
+@pytest.mark.parametrize(
+    ("tune", "monitor", "start", "train", "test"),
+    [
+        ("lp", False, 50.0, 255, 1),
+        ("lp", False, None, 255, 1),
+        ("fft", True, 50.0, 1, 255),
+        ("fft", False, 50.0, 1, 255),
+        ("fft", False, None, 255, 1),
+    ],
+)
+def test_a_buffer_that_only_real_images_change_is_never_released(tmp_path, tune, monitor, start, train, test):
+    keywords = {"tune": tune, "monitor": monitor, "epochs": 1, "epsilon": 8, "out": tmp_path / "run"}
+    with pytest.raises(ModelError, match=r"0\.peak"):
+        hushtune.finetune(tensors(30, train), test=tensors(9, test), model=network(Peak(start)), **keywords)
+    assert not (tmp_path / "run" / "release").exists()
+
+
+def test_nor_does_a_simulation_release_one_that_scoring_changes(tmp_path):
+    keywords = {"method": "fedavg", "partition": "iid", "sites": 2, "rounds": 1, "tune": "fft", "epsilon": 8}
+    with pytest.raises(ModelError, match=r"0\.peak"):
+        hushtune.simulate(tensors(30), test=tensors(12, 255), model=network(Peak()), out=tmp_path / "run", **keywords)
+    assert not (tmp_path / "run" / "release").exists()
+
+
+def test_adapters_train_in_torchs_own_transformer_layer(tmp_path):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.Sequential(nn.Flatten(2), nn.Linear(64, 16), block, nn.Flatten(), nn.Linear(48, 3))
+    run = hushtune.finetune(tensors(30), model=model, tune="lora", lr=0.05, epsilon=8, out=tmp_path / "run")
+    assert not torch.equal(load_file(run.path / "release/model.safetensors")["2.linear1.weight"], block.linear1.weight)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential])
+def test_a_module_that_comes_with_peft_adapters_is_released_merged_and_loads(tmp_path, wrap):
+    model = wrap(inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"], init_lora_weights=False), network()))
+    run = hushtune.finetune(tensors(30), model=model, tune="fft", epochs=1, epsilon=8, out=tmp_path / "run")
+    assert not any("lora" in name for name in load_file(run.path / "release/model.safetensors"))
+    assert hushtune.load(run.path, model=model).classes == ["0", "1", "2"]
