@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.tiny import write_folders
+from torch import nn
 
 import hushtune
 from hushtune.data import ImageSet
@@ -74,6 +75,27 @@ def test_a_resumed_run_equals_an_unbroken_one(train, stop_at):
     resumed = train(resume=True, insecure_noise_seed=1, tune="lp-lora")
     torch.testing.assert_close(*(load_file(r.path / "private/model/model.safetensors") for r in (whole, resumed)))
     assert resumed.metrics["knn_accuracy"] == whole.metrics["knn_accuracy"]
+
+
+def test_a_channels_last_module_resumes_exactly(train):
+    layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
+    model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    keywords = {"model": model, "image_size": 8, "tune": "fft", "epochs": 3, "insecure_noise_seed": 1}
+    whole = train("whole", **keywords)
+    train(stop_at=("backbone", 2), **keywords)
+    resumed = train(resume=True, **keywords)
+    torch.testing.assert_close(*(load_file(r.path / "private/model/model.safetensors") for r in (whole, resumed)))
+
+
+@pytest.mark.parametrize("before", ["no monitor", "other images"])
+def test_a_monitor_that_is_new_on_resume_starts_from_the_pretrained_weights(train, tmp_path, before):
+    keywords = {"insecure_noise_seed": 1, "tune": "fft", "lr": 0.01}
+    whole = train("whole", **keywords).metrics
+    others = write_folders(tmp_path / "others", train=whole["knn_images"] // 3, test=0) / "train"
+    train(stop_at=("backbone", 2), **keywords, **({"monitor": False} if before == "no monitor" else {"test": others}))
+    resumed = train(resume=True, **keywords).metrics
+    for name in ("knn_accuracy", "drift"):
+        assert resumed[name] == [point for point in whole[name] if point["step"] not in (1, 2)]
 
 
 def test_resume_refuses_what_has_changed(train, tmp_path):

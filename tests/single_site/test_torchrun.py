@@ -12,11 +12,14 @@ from hushtune.privacy.ledger import Ledger
 
 SCRIPT = """
 import os, sys
+import pytest
 import torch
 import hushtune
 from hushtune.cli.main import main
 from hushtune.privacy import mechanism
+from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.ranks import Ranks
 
 rank, noised, add_noise = int(os.environ["RANK"]), [], mechanism._add_noise_
 mechanism._add_noise_ = lambda vector, *rest: noised.append(vector.clone()) or add_noise(vector, *rest)
@@ -45,11 +48,31 @@ copies = [torch.zeros_like(model.weight) for _ in range(2)]
 torch.distributed.all_gather(copies, model.weight.detach())
 assert torch.equal(*copies)
 
+deviations, ranks = [], Ranks(rank, 2)
+mechanism._add_noise_ = lambda vector, deviation, randomness: deviations.append(deviation)
+plan = make_plan([Request("m")], 10, 1.0)
+curator = mechanism.Curator(plan, Randomness(), ranks=ranks)
+curator.sample("m").release(mechanism.ClippedSum(torch.zeros(1), 100.0**rank))
+assert deviations == ([100 * plan["m"].channel(None).noise_multiplier] if rank == 0 else [])
+mechanism._add_noise_ = add_noise
+
+data = torch.utils.data.TensorDataset(x, y)
+for name, value in {"epsilon": 2, "insecure_noise_seed": 0, "units": units.flip(0).sort().values}.items():
+    keywords = {"epsilon": 1, "steps": 2, "batch_size": 7, "units": units} | ({name: value} if rank else {})
+    with pytest.raises(hushtune.HushtuneError, match=f"differ in {name}"):
+        hushtune.PrivateTrainer(model, data, loss, torch.optim.SGD(model.parameters(), 0.1), **keywords)
+torch.manual_seed(0)
+module = torch.nn.Conv2d(3, 2, 4)
+for name, value in {"epsilon": float("inf"), "insecure_noise_seed": 0, "max_grad_norm": 100, "seed": 1}.items():
+    keywords = {"epsilon": 1, "tune": "fft", "out": sys.argv[2] + ".run"} | ({name: value} if rank else {})
+    with pytest.raises(hushtune.HushtuneError, match=f"differ in {name}"):
+        hushtune.finetune(sys.argv[2], model=module, image_size=4, **keywords)
+
 main(sys.argv[1:])
 """
 
 
-def test_two_ranks_sum_as_one_add_noise_once_and_charge_once(tmp_path, tiny_model):
+def test_two_ranks_sum_as_one_add_noise_once_charge_once_and_refuse_unlike_options(tmp_path, tiny_model):
     manifest, script = write_patients(tmp_path / "data", [3, 1] * 30), tmp_path / "ranks.py"
     script.write_text(SCRIPT)
     with socket.socket() as probe:

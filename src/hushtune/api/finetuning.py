@@ -30,6 +30,18 @@ from hushtune.training.distributed import join_ranks
 
 _PARTY = "local"
 _CHECKPOINT = "checkpoint.safetensors"
+_SHARED_BY_RANKS = {
+    "epsilon",
+    "delta",
+    "tune",
+    "lp_share",
+    "epochs",
+    "batch_size",
+    "lr",
+    "max_grad_norm",
+    "lora_rank",
+    "resume",
+}
 
 
 def finetune(data: Any, **keywords: Any) -> Run:
@@ -96,8 +108,7 @@ class Job:
     def run(self, prepaid: Prepaid | None = None, ranks: Ranks = ALONE) -> Run:
         """Under torchrun the first rank alone charges the ledger and writes."""
         options, train = self.options, self.data.train
-        if not ranks.agree(self.proposal.fingerprints):
-            raise DataError("The ranks see different data or models. Give every rank the whole data set.")
+        self._check_ranks(ranks)
         if ranks.first and (warning := poor_prospects(options, train.unit_count, len(train.classes))):
             console.warn(warning)
         tuning = None if options.resume else self._tuning(self._recipe)  # Its preflight comes before the charge.
@@ -116,6 +127,15 @@ class Job:
             started = time.monotonic()
             watchers = self._train(tuning, plan, ranks)
             return ranks.on_first(lambda: self._finish(folders[0], tuning, watchers, time.monotonic() - started))
+
+    def _check_ranks(self, ranks: Ranks) -> None:
+        """Each rank samples and clips by its own options, and the first rank's statement speaks for them all."""
+        if not ranks.agree(self.proposal.fingerprints):
+            raise DataError("The ranks see different data or models. Give every rank the whole data set.")
+        secret = self.options.insecure_noise_seed is None
+        ranks.require_same(self.options.model_dump(include=_SHARED_BY_RANKS) | {"insecure_noise_seed": secret})
+        if self._recipe.backbone:
+            ranks.require_same({"seed": self.options.seed})
 
     def _tuning(self, recipe: Recipe) -> FineTuning:
         options, private = self.options, self.proposal.plans[_PARTY].private
@@ -137,15 +157,19 @@ class Job:
         path = private / _CHECKPOINT
         state: dict[str, Any] = ranks.on_first(lambda: load_state(path) if path.exists() else {})
         curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
-        parts = {"tuning": tuning, **watchers}
-        for name in parts.keys() & state.keys():
-            parts[name].restore(state[name])
+        monitors = [watchers["monitor"]] if "monitor" in watchers else []
+        parts = {**watchers, "tuning": tuning}
+        for name in watchers.keys() & state.keys():
+            watchers[name].restore(state[name])
+        if "tuning" in state:
+            for monitor in monitors:  # One that is new to this run still needs to see the starting weights.
+                monitor.observe(0)
+            tuning.restore(state["tuning"])
 
         def save() -> None:
             if ranks.first:
                 save_state(path, {"used": dict(curator.used), **{name: part.state() for name, part in parts.items()}})
 
-        monitors = [watchers["monitor"]] if "monitor" in watchers else []
         tuning.fit(self.data.train, curator, save, monitors, watchers.get("selector"))
         return watchers
 

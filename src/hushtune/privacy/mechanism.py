@@ -72,9 +72,10 @@ class Sample:
         """The noisy sum over the expected sample size. The result is safe to use in any way."""
         multiplier = self._spend(channel, clipped).noise_multiplier
         ranks, total = self._curator.ranks, clipped.vector
+        bound = ranks.largest(clipped.bound)  # One draw of noise has to cover the units of every rank.
         ranks.sum_(total)
         if self._curator.plan.private and ranks.first:
-            _add_noise_(total, multiplier * clipped.bound, self._curator.randomness)
+            _add_noise_(total, multiplier * bound, self._curator.randomness)
         ranks.copy_first_(total)
         return total.div_(self.expected_size)
 

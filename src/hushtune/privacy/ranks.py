@@ -1,13 +1,13 @@
 """The processes that share one party's work under torchrun."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from hushtune.errors import HushtuneError
+from hushtune.errors import HushtuneError, OptionError
 
 T = TypeVar("T")
 
@@ -38,13 +38,31 @@ class Ranks:
         operation(shared)
         tensor.detach().copy_(shared)
 
+    def largest(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        shared = torch.tensor(value, dtype=torch.float64)
+        self._exchange(shared, lambda tensor: dist.all_reduce(tensor, dist.ReduceOp.MAX))
+        return float(shared)
+
     def agree(self, value: object) -> bool:
         """Whether every rank passed an equal value."""
-        if self.size == 1:
-            return True
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return all(other == value for other in values)
+        return all(other == value for other in self._gather(value))
+
+    def require_same(self, options: Mapping[str, object]) -> None:
+        """Refuse on every rank if one was started with other ``options``."""
+        everyone = self._gather(dict(options))
+        if unlike := [name for name, value in options.items() if any(other[name] != value for other in everyone)]:
+            raise OptionError(
+                f"The ranks differ in {', '.join(unlike)}, so no one statement would cover them. "
+                "Start every rank with the same options."
+            )
+
+    def _gather(self, value: object) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do ``work`` on the first rank alone. Every rank gets its result, or its refusal."""

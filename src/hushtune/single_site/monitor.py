@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hushtune import console
 from hushtune.data import ImageSet
 from hushtune.errors import OptionError
 from hushtune.models.backbone import Backbone
@@ -86,7 +87,7 @@ class Monitor:
         return weights
 
     def observe(self, step: int) -> str:
-        if step not in self._steps:
+        if step not in self._steps or any(point["step"] == step for point in self.curve):
             return ""
         started = time.monotonic()
         chunks = torch.arange(len(self.images)).split(self._encoder.batch_size)
@@ -116,8 +117,17 @@ class Monitor:
         }
 
     def state(self) -> dict[str, Any]:
-        return {"curve": self.curve, "features": self.features, "effort": self._effort}
+        return {
+            "curve": self.curve,
+            "features": self.features,
+            "effort": self._effort,
+            "images": self.images.fingerprint(),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.curve, self.features = state["curve"], state["features"]
         self._choose_images(state.get("effort", _UNRECORDED_EFFORT))  # The sample that the curve began with.
+        fits = all(len(features) == len(self.images) for features in state["features"].values())
+        if fits and state.get("images") in (None, self.images.fingerprint()):
+            self.curve, self.features = state["curve"], state["features"]
+        else:
+            console.note("The monitor's images have changed, so its curve leaves out the steps so far.")

@@ -43,6 +43,13 @@ class BackboneAdam(torch.optim.Adam):
             self.param_groups = groups
         return loss
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A checkpoint's tensors are contiguous, and fused Adam pairs moments with weights by their place in memory."""
+        super().load_state_dict(state_dict)
+        for tensor, state in self.state.items():
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = torch.empty_like(tensor).copy_(state[name])
+
 
 def _scale(tensor: Tensor) -> float:
     return float(tensor.detach().square().mean().sqrt())

@@ -1,5 +1,6 @@
 """Private training of a user's own model, in the user's own loop."""
 
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
@@ -29,7 +30,7 @@ class PrivateTrainer:
 
     ``dataset`` is map-style and yields (input, target). ``loss_fn(raw model output, targets)`` gives one loss
     an example. ``units`` holds one id an example, in any order. Under torchrun every rank passes the whole
-    data set, and the batch size is global. No ledger is charged.
+    data set, in one order, and the batch size is global. No ledger is charged.
     """
 
     def __init__(
@@ -65,6 +66,9 @@ class PrivateTrainer:
                 "The optimizer holds no trainable parameter of this model. Build it from model.parameters()."
             )
         ranks = join_ranks(next(iter(clipper.parameters.values())).device)
+        budget = {"epsilon": epsilon, "delta": plan.delta, "steps": steps, "batch_size": batch_size}
+        layout = hashlib.sha256(index.numbers.numpy().tobytes()).digest()
+        ranks.require_same(budget | {"insecure_noise_seed": insecure_noise_seed is None, "units": layout})
         for tensor in model.state_dict().values():
             ranks.copy_first_(tensor)
         self._model, self._dataset, self._optimizer = model, dataset, optimizer
