@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import hushtune
 from hushtune.errors import ModelError
+from hushtune.privacy.model_state import buffers_unchanged
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +64,38 @@ def test_nor_does_a_simulation_release_one_that_scoring_changes(tmp_path):
     assert not (tmp_path / "run" / "release").exists()
 
 
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Parameter(torch.zeros(3, 8, 8), requires_grad=False)
+
+    def forward(self, pixels):
+        if pixels.max() > 50:
+            self.last.data.copy_(pixels[0])
+        return pixels
+
+
+def test_the_probe_releases_no_parameter_that_real_images_change(tmp_path):
+    with pytest.raises(ModelError, match=r"0\.last"):
+        hushtune.finetune(tensors(30, 255), model=network(Keeper()), tune="lp", epsilon=8, out=tmp_path / "run")
+    assert not (tmp_path / "run" / "release").exists()
+
+
+def test_a_pass_that_fails_leaves_nothing_in_a_buffer():
+    model = network(Peak())
+    with pytest.raises(MemoryError), buffers_unchanged(dict(model.named_modules()), torch.device("cpu")):
+        model(tensors(3, 255).tensors[0])
+        raise MemoryError
+    assert model[0].peak == 50
+
+
+@pytest.mark.parametrize("buffer", [torch.ones(1, 4)[:, 0], torch.ones(()).expand(1), torch.empty_strided([0], [0])])
+def test_a_buffer_of_odd_stride_is_no_obstacle(tmp_path, buffer):
+    model = network()
+    model.register_buffer("odd", buffer, persistent=False)
+    assert hushtune.verify(hushtune.finetune(tensors(30), model=model, tune="lp", epsilon=8, out=tmp_path / "run").path)
+
+
 def test_adapters_train_in_torchs_own_transformer_layer(tmp_path):
     torch.manual_seed(0)
     block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
@@ -76,4 +109,11 @@ def test_a_module_that_comes_with_peft_adapters_is_released_merged_and_loads(tmp
     model = wrap(inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"], init_lora_weights=False), network()))
     run = hushtune.finetune(tensors(30), model=model, tune="fft", epochs=1, epsilon=8, out=tmp_path / "run")
     assert not any("lora" in name for name in load_file(run.path / "release/model.safetensors"))
+    assert not (run.path / "release/adapter").exists()  # It would leave out the other weights that trained.
     assert hushtune.load(run.path, model=model).classes == ["0", "1", "2"]
+
+
+def test_a_peft_model_that_takes_no_more_adapters_is_told_the_remedy(tmp_path):
+    model = get_peft_model(network(), LoraConfig(r=2, target_modules=["0"]))
+    with pytest.raises(ModelError, match="merge them first"):
+        hushtune.finetune(tensors(30), model=model, tune="lora", epsilon=8, out=tmp_path / "run")

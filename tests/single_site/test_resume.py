@@ -95,7 +95,7 @@ def test_a_monitor_that_is_new_on_resume_starts_from_the_pretrained_weights(trai
     train(stop_at=("backbone", 2), **keywords, **({"monitor": False} if before == "no monitor" else {"test": others}))
     resumed = train(resume=True, **keywords).metrics
     for name in ("knn_accuracy", "drift"):
-        assert resumed[name] == [point for point in whole[name] if point["step"] not in (1, 2)]
+        assert resumed[name] == [point for point in whole[name] if point["step"] != 1]
 
 
 def test_resume_refuses_what_has_changed(train, tmp_path):

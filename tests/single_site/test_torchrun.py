@@ -61,6 +61,10 @@ for name, value in {"epsilon": 2, "insecure_noise_seed": 0, "units": units.flip(
     keywords = {"epsilon": 1, "steps": 2, "batch_size": 7, "units": units} | ({name: value} if rank else {})
     with pytest.raises(hushtune.HushtuneError, match=f"differ in {name}"):
         hushtune.PrivateTrainer(model, data, loss, torch.optim.SGD(model.parameters(), 0.1), **keywords)
+if rank:
+    trainer.load_state_dict(trainer.state_dict() | {"secret": False})
+with pytest.raises(hushtune.HushtuneError, match="differ in the state"):
+    trainer.step()
 torch.manual_seed(0)
 module = torch.nn.Conv2d(3, 2, 4)
 for name, value in {"epsilon": float("inf"), "insecure_noise_seed": 0, "max_grad_norm": 100, "seed": 1}.items():

@@ -23,7 +23,7 @@ from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
 from hushtune.runs.release import Run, parent_statements
 from hushtune.single_site.monitor import Monitor, require_tensorboard
-from hushtune.single_site.recipe import Recipe, choose_recipe, poor_prospects
+from hushtune.single_site.recipe import BACKBONE, Recipe, choose_recipe, poor_prospects
 from hushtune.single_site.selection import PublicSelector, read_public
 from hushtune.single_site.tuning import FineTuning
 from hushtune.training.distributed import join_ranks
@@ -165,6 +165,8 @@ class Job:
             for monitor in monitors:  # One that is new to this run still needs to see the starting weights.
                 monitor.observe(0)
             tuning.restore(state["tuning"])
+            for monitor in monitors:  # And these may be the last.
+                monitor.observe(curator.used[BACKBONE])
 
         def save() -> None:
             if ranks.first:

@@ -25,8 +25,8 @@ from hushtune.clipping.survey import NoFastPath
 from hushtune.clipping.tape import Tape
 from hushtune.errors import ModelError, OptionError
 from hushtune.heap import keep_freed_memory
-from hushtune.privacy.buffers import buffers_unchanged
 from hushtune.privacy.mechanism import ClippedSum
+from hushtune.privacy.model_state import buffers_unchanged
 
 Load = Callable[[Tensor], Batch]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hushtune.clipping.batches import map_tensors
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.survey import OperationMode
-from hushtune.privacy.buffers import changed_state, same_values
+from hushtune.privacy.model_state import changed_state, same_values
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Draws become a constant under which dropout and stochastic depth keep everything.

@@ -46,6 +46,10 @@ class Backbone(nn.Module):
         self.network: Any = network.eval()
         self.preprocess, self.kind, self.name, self.processor = preprocess, kind, name, processor
         self.input_shape = input_shape or preprocess.shape
+        self.adapters_are_ours = False  # Then they and the head are all that differs from the given model.
+        for block in network.modules():
+            if isinstance(block, nn.TransformerEncoderLayer):  # Its fused path skips adapters, unless it sees a hook.
+                block.register_forward_pre_hook(lambda *_: None)
         try:
             self.head_name, self.width = _find_head(network, torch.rand(2, *self.input_shape))
         except (RuntimeError, ValueError, TypeError) as error:

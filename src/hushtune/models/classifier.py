@@ -37,12 +37,16 @@ class Classifier(nn.Module):
         from peft import LoraConfig, inject_adapter_in_model
 
         config = LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules=lora_targets(self.backbone))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            inject_adapter_in_model(config, self.backbone.network)
-        for block in self.backbone.modules():
-            if isinstance(block, nn.TransformerEncoderLayer):  # Its fused path skips adapters, unless it sees a hook.
-                block.register_forward_pre_hook(lambda *_: None)
+        self.backbone.adapters_are_ours = not adapted_layers(self.backbone.network)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                inject_adapter_in_model(config, self.backbone.network)
+        except ValueError as error:
+            raise ModelError(
+                f"Can't add adapters to '{self.backbone.name}': {error} "
+                "If it has adapters already, merge them first, as PEFT's merge_and_unload does. Or use --tune lp."
+            ) from error
         self.eval()
 
     def trained(self) -> dict[str, torch.Tensor]:

@@ -65,7 +65,7 @@ def export_model(
         raise ModelError("Training diverged: the weights are not finite. Start a new run with a lower --lr.")
     try:
         with quietly():
-            if adapted_layers(network) and "default" in getattr(backbone.network, "peft_config", {}):
+            if backbone.adapters_are_ours:
                 _save_adapter(network, backbone, folder / "adapter")
             _merge_adapters(network)
             if backbone.kind == "transformers":

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -21,7 +22,7 @@ from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
 from hushtune.models.preprocess import Preprocess, stack_pictures
-from hushtune.privacy.buffers import buffers_unchanged
+from hushtune.privacy.model_state import buffers_unchanged, parameters_unchanged
 from hushtune.privacy.ranks import ALONE, Ranks
 
 _SECONDS_BETWEEN_WRITES = 3.0
@@ -120,15 +121,20 @@ class Encoder:
         ):
             return self._runner(pixels.to(self.device)).float().cpu()
 
+    def _frozen(self) -> AbstractContextManager[None]:
+        """Only a user's own code is suspected of writing to its weights."""
+        return parameters_unchanged(self._runner) if self.inputs.own_tensors else nullcontext()
+
     @cached_property
     def synthetic_features(self) -> torch.Tensor:
         """Features of made-up images, which are public. Computing them proves that images don't interact."""
         generator = torch.Generator().manual_seed(0)
         first = torch.rand(3, *self.input_shape, generator=generator)
         others = 3 * torch.randn(first.shape, generator=generator)
-        features = self.encode(first)
-        # Each image in turn keeps its place among new neighbours: influence may run in one direction only.
-        again = [self.encode(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
+        with self._frozen():
+            features = self.encode(first)
+            # Each image in turn keeps its place among new neighbours: influence may run in one direction only.
+            again = [self.encode(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
         if not torch.allclose(features, torch.stack(again), rtol=1e-5, atol=1e-7, equal_nan=True):
             raise ModelError(
                 "In this model an image's features depend on the other images in its batch, or on chance, so no "
@@ -151,7 +157,7 @@ class Encoder:
         keep_freed_memory()
         unsaved: list[int] = []
         saved = time.monotonic()
-        with console.progress(title, len(missing)) as advance:
+        with self._frozen(), console.progress(title, len(missing)) as advance:
             for indices, pixels in self._batches(images, missing):
                 features[indices] = self.encode(pixels)[: len(indices)].numpy()
                 unsaved += indices

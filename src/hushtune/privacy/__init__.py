@@ -3,7 +3,7 @@
 ``plan``         what a run may do, fixed from public quantities
 ``randomness``   where samples and noise come from
 ``mechanism``    sample, clip, sum, add noise: the only way out for private data
-``buffers``      and the guard against a model that would make another
+``model_state``  and the guard against a model that would make another
 ``accounting``   from a list of mechanisms to epsilon
 ``calibration``  from a target epsilon to a plan
 ``statement``    the plan as privacy.json, and its check

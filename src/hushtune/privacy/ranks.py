@@ -55,7 +55,7 @@ class Ranks:
         if unlike := [name for name, value in options.items() if any(other[name] != value for other in everyone)]:
             raise OptionError(
                 f"The ranks differ in {', '.join(unlike)}, so no one statement would cover them. "
-                "Start every rank with the same options."
+                "Start every rank in the same way."
             )
 
     def _gather(self, value: object) -> list[Any]:

@@ -127,7 +127,8 @@ class Monitor:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._choose_images(state.get("effort", _UNRECORDED_EFFORT))  # The sample that the curve began with.
         fits = all(len(features) == len(self.images) for features in state["features"].values())
-        if fits and state.get("images") in (None, self.images.fingerprint()):
+        began = all(point["step"] == 0 for point in state["curve"][:1])
+        if fits and began and state.get("images") in (None, self.images.fingerprint()):
             self.curve, self.features = state["curve"], state["features"]
         else:
-            console.note("The monitor's images have changed, so its curve leaves out the steps so far.")
+            console.note("The monitor hasn't watched these images from the start, so its curve has a gap.")

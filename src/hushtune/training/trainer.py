@@ -92,6 +92,7 @@ class PrivateTrainer:
 
     def step(self) -> None:
         """Take one step. It returns nothing, because a loss is private, and raises once the plan is spent."""
+        self._curator.ranks.require_same({"the state that they loaded": (self.steps_left, self._secret)})
         self._optimizer.zero_grad(set_to_none=True)  # A gradient from elsewhere would bypass the noise.
         self._step(_MECHANISM, self._optimizer)
 

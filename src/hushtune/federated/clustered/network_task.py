@@ -15,8 +15,8 @@ from hushtune.models.backbone import Backbone, hash_weights
 from hushtune.models.classifier import Classifier, cross_entropy
 from hushtune.models.export import export_model
 from hushtune.models.features import Encoder, Inputs
-from hushtune.privacy.buffers import buffers_unchanged
 from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.model_state import buffers_unchanged
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex

@@ -1,12 +1,16 @@
-"""A model that writes to its buffers as it runs would carry private data past the mechanism."""
+"""A model that writes to itself as it runs would carry private data past the mechanism."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from hashlib import sha256
 
 import torch
 from torch import Tensor, nn
 
 from hushtune.errors import ModelError
+
+Place = tuple[str, str]  # The names of a module and of its buffer.
+Buffers = dict[Place, Tensor]
 
 
 @contextmanager
@@ -17,20 +21,41 @@ def buffers_unchanged(modules: Mapping[str, nn.Module], device: torch.device) ->
     """
     before = _buffers(modules)
     copies = {place: buffer.clone() for place, buffer in before.items()}
+    try:
+        yield
+    finally:  # After an error too: a caller may go on, and the update would become the next pass's start.
+        changed = _undo(modules, before, copies, device)
+    if changed:
+        raise changed_state(".".join(changed[0]).lstrip("."))
+
+
+@contextmanager
+def parameters_unchanged(model: nn.Module) -> Iterator[None]:
+    """Refuse an update, without undoing it. This reads every weight twice, so put many passes inside."""
+
+    def digests() -> dict[str, bytes]:
+        return {name: sha256(_bytes(value).cpu().numpy().data).digest() for name, value in model.named_parameters()}
+
+    before = digests()
     yield
+    if changed := before.items() ^ digests().items():
+        raise changed_state(min(changed)[0])
+
+
+def _undo(modules: Mapping[str, nn.Module], before: Buffers, copies: Buffers, device: torch.device) -> list[Place]:
+    """Returns the places of the buffers that had changed."""
     now = _buffers(modules)
-    if list(now) == list(copies) and (not now or torch.equal(_bytes(now, device), _bytes(copies, device))):
-        return  # One comparison, where a GPU would wait for each.
+    if list(now) == list(copies) and (not now or torch.equal(_joined(now, device), _joined(copies, device))):
+        return []  # One comparison, where a GPU would wait for each.
     changed = [place for place in copies | now if place not in copies or not same_values(now.get(place), copies[place])]
     for prefix, name in now.keys() - before.keys():
         modules[prefix]._buffers[name] = None
     for (prefix, name), buffer in before.items():
         buffer.data, modules[prefix]._buffers[name] = copies[prefix, name], buffer
-    if changed:
-        raise changed_state(".".join(changed[0]).lstrip("."))
+    return changed
 
 
-def _buffers(modules: Mapping[str, nn.Module]) -> dict[tuple[str, str], Tensor]:
+def _buffers(modules: Mapping[str, nn.Module]) -> Buffers:
     return {
         (prefix, name): buffer
         for prefix, module in modules.items()
@@ -39,8 +64,14 @@ def _buffers(modules: Mapping[str, nn.Module]) -> dict[tuple[str, str], Tensor]:
     }
 
 
-def _bytes(buffers: Mapping[tuple[str, str], Tensor], device: torch.device) -> Tensor:
-    return torch.cat([part.to_dense().contiguous().view(-1).view(torch.uint8).to(device) for part in buffers.values()])
+def _joined(buffers: Buffers, device: torch.device) -> Tensor:
+    return torch.cat([_bytes(buffer).to(device) for buffer in buffers.values()])
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().to_dense().contiguous().view(-1)
+    # A tensor of under two numbers counts as contiguous at any stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def same_values(value: Tensor | None, before: Tensor) -> bool:
