@@ -1,16 +1,15 @@
 """Accuracy and k-NN curves of each --tune mode. A mode may carry the probe's share: lp-fft:0.5.
 
-A seed fixes the noise as well, so that modes are compared on the same draws.
+A seed fixes the noise as well, so a run repeats. Modes draw differently from it, so they aren't paired.
+To use more cores, start several of these with one --log and different --seeds.
 """
 
 import itertools
 import json
-import multiprocessing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from public_sets import chosen_sets, parser, print_row, run, spread, summary
 
 SETS = {}
@@ -30,7 +29,6 @@ def read_arguments():
     arguments.add_argument("--lr", type=float, help="in place of the default step sizes")
     arguments.add_argument("--held-out", action="store_true", help="score on other training images, for tuning")
     arguments.add_argument("--curves", action="store_true", help="run the monitor, and print its k-NN accuracy")
-    arguments.add_argument("--jobs", type=int, default=1, help="runs side by side, which share the threads")
     arguments.add_argument("--log", type=Path, help="keeps finished runs, so that they aren't repeated")
     return arguments.parse_args()
 
@@ -45,11 +43,10 @@ def describe(chosen, name, epsilon, mode, seed):
     return json.dumps([name, chosen.images, chosen.test_images, chosen.held_out, keywords])
 
 
-def train(task):
-    key, monitor = task
+def train(key, monitor):
     name, *_, keywords = json.loads(key)
     metrics = run(SETS[name], monitor=monitor, **keywords)
-    return key, {part: metrics.get(part) for part in KEPT}
+    return {part: metrics.get(part) for part in KEPT}
 
 
 def results_of(keys, chosen):
@@ -59,14 +56,12 @@ def results_of(keys, chosen):
         results = {
             key: each for key, each in results.items() if each["knn_accuracy"] or not each["settings"]["backbone"]
         }
-    threads = max(1, torch.get_num_threads() // chosen.jobs)
-    tasks = [(key, chosen.curves) for key in keys if key not in results]
-    with multiprocessing.get_context("fork").Pool(chosen.jobs, torch.set_num_threads, [threads]) as pool:
-        for key, result in pool.imap_unordered(train, tasks):
-            results[key] = result
+    for key in keys:
+        if key not in results:
+            results[key] = train(key, chosen.curves)
             if chosen.log:
                 with chosen.log.open("a") as log:
-                    print(json.dumps([key, result]), file=log)
+                    print(json.dumps([key, results[key]]), file=log)
     return results
 
 
