@@ -26,7 +26,7 @@ from hushtune.clipping.tape import Tape
 from hushtune.errors import ModelError, OptionError
 from hushtune.heap import keep_freed_memory
 from hushtune.privacy.mechanism import ClippedSum
-from hushtune.privacy.model_state import buffers_unchanged
+from hushtune.privacy.model_state import buffers_unchanged, checksums, parameters_unchanged
 
 Load = Callable[[Tensor], Batch]
 
@@ -86,7 +86,12 @@ class Clipper:
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
         """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units."""
         self._objective.check_parameters()
-        with self._objective.differentiable(), buffers_unchanged(self._objective.modules, self._objective.device):
+        modules, device = self._objective.modules, self._objective.device
+        with (
+            self._objective.differentiable(),
+            parameters_unchanged(modules, checksums),
+            buffers_unchanged(modules, device),
+        ):
             vector, totals = self._objective.zeros()
             for members in units_by_size(units):
                 clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))

@@ -54,6 +54,12 @@ class Objective:
                     f"Parameter {name} has been frozen or replaced since clipping was set up. "
                     "Make a new Clipper or PrivateTrainer after changing what trains."
                 )
+        for name, module in self.modules.items():
+            if _would_renormalise(module):  # Its rows may grow to that point long after the preflight.
+                raise ModelError(
+                    f"The forward pass changes {f'{name}.weight'.lstrip('.')}: max_norm shortens just the rows that "
+                    "the data looks up, and so reveals them. Set it to None, and shorten all rows after each step."
+                )
 
     def zeros(self) -> tuple[Tensor, dict[str, Tensor]]:
         """A flat vector with an entry for each trainable weight, and its part for each parameter."""
@@ -139,3 +145,9 @@ class Objective:
                     f"BatchNorm layer {name!r} has no running statistics, so examples in a batch would influence "
                     "each other. Load pretrained statistics, or use GroupNorm or LayerNorm in its place."
                 )
+
+
+def _would_renormalise(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.max_norm is None:
+        return False
+    return bool((module.weight.detach().norm(module.norm_type, dim=1) > module.max_norm).any())

@@ -123,7 +123,7 @@ class Encoder:
 
     def _frozen(self) -> AbstractContextManager[None]:
         """Only a user's own code is suspected of writing to its weights."""
-        return parameters_unchanged(self._runner) if self.inputs.own_tensors else nullcontext()
+        return parameters_unchanged(dict(self._runner.named_modules())) if self.inputs.own_tensors else nullcontext()
 
     @cached_property
     def synthetic_features(self) -> torch.Tensor:

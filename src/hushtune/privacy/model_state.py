@@ -1,6 +1,6 @@
 """A model that writes to itself as it runs would carry private data past the mechanism."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 
@@ -11,6 +11,9 @@ from hushtune.errors import ModelError
 
 Place = tuple[str, str]  # The names of a module and of its buffer.
 Buffers = dict[Place, Tensor]
+Digest = Callable[[Sequence[Tensor]], Sequence[Hashable]]
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @contextmanager
@@ -30,16 +33,42 @@ def buffers_unchanged(modules: Mapping[str, nn.Module], device: torch.device) ->
 
 
 @contextmanager
-def parameters_unchanged(model: nn.Module) -> Iterator[None]:
-    """Refuse an update, without undoing it. This reads every weight twice, so put many passes inside."""
+def parameters_unchanged(modules: Mapping[str, nn.Module], digest: Digest | None = None) -> Iterator[None]:
+    """Refuse an update. Undoing it would take a second copy of the model.
 
-    def digests() -> dict[str, bytes]:
-        return {name: sha256(_bytes(value).cpu().numpy().data).digest() for name, value in model.named_parameters()}
+    The default digest is slow, so put many passes inside, or use ``checksums``.
+    """
+
+    def digests() -> dict[str, Hashable]:
+        named = {
+            f"{prefix}.{name}".lstrip("."): value
+            for prefix, module in modules.items()
+            for name, value in module._parameters.items()
+            if value is not None and not nn.parameter.is_lazy(value) and not value.is_meta
+        }
+        return dict(zip(named, (digest or _hashes)(list(named.values())), strict=True))
 
     before = digests()
     yield
     if changed := before.items() ^ digests().items():
-        raise changed_state(min(changed)[0])
+        raise ModelError(
+            f"The forward pass changes {min(name for name, _ in changed)}, which now holds private data without "
+            "clipping or noise. Discard these weights, and stop that module from updating itself."
+        )
+
+
+def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
+    return [sha256(_bytes(tensor).cpu().numpy().data).digest() for tensor in tensors]
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Sums of the bits: exact, and quick enough for every step. They miss changes that cancel, such as a swap."""
+    sums = []
+    for tensor in tensors:
+        words = tensor.detach().to_dense()
+        words = torch.view_as_real(words) if words.is_complex() else words
+        sums.append(words.view(_WORDS[words.itemsize]).sum(dtype=_WORDS[max(4, words.itemsize)]))
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 def _undo(modules: Mapping[str, nn.Module], before: Buffers, copies: Buffers, device: torch.device) -> list[Place]:
