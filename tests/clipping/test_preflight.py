@@ -92,41 +92,16 @@ def test_embedding_that_renormalises_itself():
     assert torch.equal(model[0].weight, before)
 
 
-@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-def test_embedding_that_outgrows_its_max_norm_is_refused_before_it_sees_data(layer):
-    model = nn.Sequential(layer(40, 3, max_norm=100), nn.Flatten())
-    clipper, examples = Clipper(model, cross_entropy), (torch.full((6, 1), 7), batch()[1])
-    clipper(*examples)
-    model[0].weight.data[7] = 100
-    with pytest.raises(HushtuneError, match=r"changes 0\.weight: max_norm"):
-        clipper(*examples)
-    assert (model[0].weight[7] == 100).all()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex128, torch.int8])
-@pytest.mark.parametrize("replace", [False, True])
-def test_parameter_that_only_real_data_changes(dtype, replace):
+def test_replaced_parameter_is_named_and_restored():
     def forward(model, x):
-        if x.min() < 0 and replace:
-            model.seen = nn.Parameter(model.seen + 1, requires_grad=False)
-        elif x.min() < 0:
-            model.seen.data[1, 2] += 1
+        model.last = nn.Parameter(x.detach().mean(), requires_grad=False)
         return model.f(x)
 
-    model = around_linear(forward, seen=nn.Parameter(torch.zeros(3, 2, dtype=dtype).T, requires_grad=False))
-    clipper = Clipper(model, cross_entropy)
-    clipper(torch.rand(6, 4), batch()[1])
-    with pytest.raises(HushtuneError, match=r"changes seen.*Discard"):
-        clipper(-torch.rand(6, 4), batch()[1])
-
-
-def test_trained_parameter_that_a_function_renormalises():
-    model = Custom(lambda m, x: F.embedding(x, m.rows, max_norm=100), rows=nn.Parameter(torch.randn(40, 3)))
-    clipper, examples = Clipper(model, cross_entropy), (torch.full((6,), 7), batch()[1])
-    clipper(*examples)
-    model.rows.data[7] = 100
-    with pytest.raises(HushtuneError, match=r"changes rows.*Discard"):
-        clipper(*examples)
+    last = nn.Parameter(torch.zeros(()), requires_grad=False)
+    model = around_linear(forward, last=last)
+    with pytest.raises(HushtuneError, match="changes last"):
+        Clipper(model, cross_entropy).preflight(*batch())
+    assert model.last is last
 
 
 def test_state_carried_between_calls():

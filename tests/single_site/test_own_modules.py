@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import hushtune
 from hushtune.errors import ModelError
-from hushtune.privacy.model_state import buffers_unchanged
+from hushtune.privacy.model_state import state_unchanged
 
 
 @pytest.fixture(autouse=True)
@@ -81,9 +81,25 @@ def test_the_probe_releases_no_parameter_that_real_images_change(tmp_path):
     assert not (tmp_path / "run" / "release").exists()
 
 
+@pytest.mark.parametrize("monitor", [False, True])
+def test_nor_one_that_the_monitor_or_scoring_changes(tmp_path, monitor):
+    keywords = {"tune": "fft", "monitor": monitor, "epochs": 1, "epsilon": 8, "out": tmp_path / "run"}
+    with pytest.raises(ModelError, match=r"0\.last"):
+        hushtune.finetune(tensors(30), test=tensors(9, 255), model=network(Keeper()), **keywords)
+    assert not (tmp_path / "run" / "release").exists()
+
+
+def test_nor_a_frozen_one_that_a_simulations_scoring_changes(tmp_path):
+    keywords = {"method": "fedavg", "partition": "iid", "sites": 2, "rounds": 1, "tune": "lora", "epsilon": 8}
+    model = network(Keeper()).insert(-1, nn.Linear(144, 144))
+    with pytest.raises(ModelError, match=r"0\.last"):
+        hushtune.simulate(tensors(30), test=tensors(12, 255), model=model, out=tmp_path / "run", **keywords)
+    assert not (tmp_path / "run" / "release").exists()
+
+
 def test_a_pass_that_fails_leaves_nothing_in_a_buffer():
     model = network(Peak())
-    with pytest.raises(MemoryError), buffers_unchanged(dict(model.named_modules()), torch.device("cpu")):
+    with pytest.raises(MemoryError), state_unchanged(dict(model.named_modules()), torch.device("cpu")):
         model(tensors(3, 255).tensors[0])
         raise MemoryError
     assert model[0].peak == 50

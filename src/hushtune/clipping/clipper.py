@@ -26,7 +26,7 @@ from hushtune.clipping.tape import Tape
 from hushtune.errors import ModelError, OptionError
 from hushtune.heap import keep_freed_memory
 from hushtune.privacy.mechanism import ClippedSum
-from hushtune.privacy.model_state import buffers_unchanged, checksums, parameters_unchanged
+from hushtune.privacy.model_state import SpoiledModel, state_unchanged
 
 Load = Callable[[Tensor], Batch]
 
@@ -55,6 +55,7 @@ class Clipper:
         self._clearances: dict[Hashable, Clearance] = {}
         self._latest: Clearance | None = None
         self._warned = False
+        self._spoiled = ""
         self.micro_batch_size: int | None = None
         """The most examples in one pass. By default, as many as memory allows. It never changes the result."""
 
@@ -85,22 +86,36 @@ class Clipper:
 
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
         """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units."""
-        self._objective.check_parameters()
-        modules, device = self._objective.modules, self._objective.device
-        with (
-            self._objective.differentiable(),
-            parameters_unchanged(modules, checksums),
-            buffers_unchanged(modules, device),
-        ):
-            vector, totals = self._objective.zeros()
-            for members in units_by_size(units):
-                clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))
-                fitting = max(1, self._capacity() // members.shape[1])
-                for done, some in enumerate(members.tensor_split(math.ceil(members.shape[0] / fitting))):
-                    limit_fragmentation(self._objective, done, some.numel() * clearance.example_bytes)
-                    for unit in self._add_together(totals, load, some):
-                        self._add_alone(vector, load, unit)
-        return ClippedSum(vector, self._bound)
+        self.refuse_if_spoiled()
+        objective = self._objective
+        objective.check_parameters()
+        try:
+            with objective.differentiable(), state_unchanged(objective.modules, objective.device) as reset:
+
+                def load_afresh(positions: Tensor) -> Batch:
+                    reset()  # Each pass begins with a load.
+                    return load(positions)
+
+                return ClippedSum(self._sum(load_afresh, units), self._bound)
+        except SpoiledModel as refusal:
+            self._spoiled = str(refusal)
+            raise
+
+    def refuse_if_spoiled(self) -> None:
+        """Raise again, if a pass has written private data into a parameter."""
+        if self._spoiled:
+            raise SpoiledModel(self._spoiled)
+
+    def _sum(self, load: Load, units: Tensor | int) -> Tensor:
+        vector, totals = self._objective.zeros()
+        for members in units_by_size(units):
+            clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))
+            fitting = max(1, self._capacity() // members.shape[1])
+            for done, some in enumerate(members.tensor_split(math.ceil(members.shape[0] / fitting))):
+                limit_fragmentation(self._objective, done, some.numel() * clearance.example_bytes)
+                for unit in self._add_together(totals, load, some):
+                    self._add_alone(vector, load, unit)
+        return vector
 
     def _clear(self, batch: Batch) -> Clearance:
         objective = self._objective

@@ -150,4 +150,5 @@ class Objective:
 def _would_renormalise(module: nn.Module) -> bool:
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.max_norm is None:
         return False
-    return bool((module.weight.detach().norm(module.norm_type, dim=1) > module.max_norm).any())
+    weight = module._parameters.get("weight")  # A parametrized one is computed anew for each pass.
+    return weight is not None and bool((weight.detach().norm(module.norm_type, dim=1) > module.max_norm).any())

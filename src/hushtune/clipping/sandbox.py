@@ -92,6 +92,10 @@ def _state(objective: Objective) -> dict[str, Tensor]:
     }
 
 
+def _registered(objective: Objective) -> dict[str, Tensor]:
+    return dict([*objective.model.named_buffers(), *objective.model.named_parameters()])
+
+
 @contextmanager
 def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
     """Let the model run on copies of its tensors, and refuse it if it changes them.
@@ -101,7 +105,9 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
     """
     state, device = _state(objective), objective.device
     originals = {id(value): (value, value.data) for value in state.values()}
-    tables = [table for module in objective.modules.values() for table in (vars(module), module._buffers)]
+    tables = [
+        table for module in objective.modules.values() for table in (vars(module), module._buffers, module._parameters)
+    ]
     contents = [dict(table) for table in tables]
     seeds = random.getstate(), np.random.get_state()
 
@@ -117,11 +123,11 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
             for value, data in originals.values():
                 copy = stand_in(value, data)
                 value.data = copy.to(torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True)
-            buffers = dict(objective.model.named_buffers())
+            registered = _registered(objective)
             yield
-            now = dict(objective.model.named_buffers())
+            now = _registered(objective)
             for name, value in (state | now).items():
-                before = buffers.get(name) if name in now else value
+                before = registered.get(name) if name in now else value
                 if before is None or not same_values(value, stand_in(*originals[id(before)])):
                     raise changed_state(name)
     finally:

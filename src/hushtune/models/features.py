@@ -22,7 +22,7 @@ from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
 from hushtune.models.preprocess import Preprocess, stack_pictures
-from hushtune.privacy.model_state import buffers_unchanged, parameters_unchanged
+from hushtune.privacy.model_state import parameters_unchanged, state_unchanged
 from hushtune.privacy.ranks import ALONE, Ranks
 
 _SECONDS_BETWEEN_WRITES = 3.0
@@ -114,7 +114,7 @@ class Encoder:
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         with (
-            buffers_unchanged(dict(self._runner.named_modules()), self.device),
+            state_unchanged(dict(self._runner.named_modules()), self.device, parameters=self.inputs.own_tensors),
             torch.no_grad(),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16),
             FastLinear(),

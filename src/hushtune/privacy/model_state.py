@@ -1,7 +1,7 @@
 """A model that writes to itself as it runs would carry private data past the mechanism."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from hashlib import sha256
 
 import torch
@@ -9,82 +9,131 @@ from torch import Tensor, nn
 
 from hushtune.errors import ModelError
 
-Place = tuple[str, str]  # The names of a module and of its buffer.
+Modules = Mapping[str, nn.Module]  # As from named_modules().
+Place = tuple[str, str]  # The names of a module and of its tensor.
 Buffers = dict[Place, Tensor]
-Digest = Callable[[Sequence[Tensor]], Sequence[Hashable]]
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@contextmanager
-def buffers_unchanged(modules: Mapping[str, nn.Module], device: torch.device) -> Iterator[None]:
-    """Undo and refuse an update, which a preflight can't see if only real data sets it off.
-
-    Every pass over real data belongs inside, even one that trains nothing. ``modules`` is ``named_modules()``.
-    """
-    before = _buffers(modules)
-    copies = {place: buffer.clone() for place, buffer in before.items()}
-    try:
-        yield
-    finally:  # After an error too: a caller may go on, and the update would become the next pass's start.
-        changed = _undo(modules, before, copies, device)
-    if changed:
-        raise changed_state(".".join(changed[0]).lstrip("."))
+class SpoiledModel(ModelError):
+    """A parameter holds private data, and its earlier value is gone."""
 
 
 @contextmanager
-def parameters_unchanged(modules: Mapping[str, nn.Module], digest: Digest | None = None) -> Iterator[None]:
-    """Refuse an update. Undoing it would take a second copy of the model.
+def state_unchanged(modules: Modules, device: torch.device, parameters: bool = True) -> Iterator[Callable[[], None]]:
+    """Guard against updates that only real data sets off, which a preflight can't see.
 
-    The default digest is slow, so put many passes inside, or use ``checksums``.
+    Every pass over real data belongs inside, even one that trains nothing. Call what this yields between passes.
     """
-
-    def digests() -> dict[str, Hashable]:
-        named = {
-            f"{prefix}.{name}".lstrip("."): value
-            for prefix, module in modules.items()
-            for name, value in module._parameters.items()
-            if value is not None and not nn.parameter.is_lazy(value) and not value.is_meta
-        }
-        return dict(zip(named, (digest or _hashes)(list(named.values())), strict=True))
-
-    before = digests()
-    yield
-    if changed := before.items() ^ digests().items():
-        raise ModelError(
-            f"The forward pass changes {min(name for name, _ in changed)}, which now holds private data without "
-            "clipping or noise. Discard these weights, and stop that module from updating itself."
-        )
+    with (
+        parameters_unchanged(modules, _checksums) if parameters else nullcontext(),
+        _buffers_unchanged(modules, device),
+        _attributes_reset(modules) as reset,
+    ):
+        yield reset
 
 
 def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
     return [sha256(_bytes(tensor).cpu().numpy().data).digest() for tensor in tensors]
 
 
-def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Sums of the bits: exact, and quick enough for every step. They miss changes that cancel, such as a swap."""
+def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Sums of the bits: exact, and quick enough for every pass. They miss changes that cancel, such as a swap."""
     sums = []
     for tensor in tensors:
-        words = tensor.detach().to_dense()
-        words = torch.view_as_real(words) if words.is_complex() else words
-        sums.append(words.view(_WORDS[words.itemsize]).sum(dtype=_WORDS[max(4, words.itemsize)]))
+        if not tensor.is_contiguous() and tensor.layout == torch.strided:  # In memory's order, nothing is copied.
+            tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        words = _bytes(tensor)
+        # Words wider than the numbers, or the sum would wrap, and miss that 512 floats had all been halved.
+        if tensor.element_size() < 8 and len(words) % 8 == 0 == words.storage_offset() % 8:
+            words = words.view(torch.int64)
+        elif tensor.element_size() >= 4:
+            words = words.view(torch.int32)
+        sums.append(words.sum(dtype=torch.int64))
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
-def _undo(modules: Mapping[str, nn.Module], before: Buffers, copies: Buffers, device: torch.device) -> list[Place]:
-    """Returns the places of the buffers that had changed."""
-    now = _buffers(modules)
+@contextmanager
+def parameters_unchanged(
+    modules: Modules, digest: Callable[[Sequence[Tensor]], Sequence[Hashable]] = _hashes
+) -> Iterator[None]:
+    """Refuse an update: undoing it would take a second copy of the model. Hashing is slow, so guard many passes."""
+
+    def digests() -> dict[str, Hashable]:
+        named = {
+            f"{prefix}.{name}".lstrip("."): value.detach()
+            for prefix, module in modules.items()
+            for name, value in module._parameters.items()
+            if value is not None and not nn.parameter.is_lazy(value)
+        }
+        return dict(zip(named, digest(list(named.values())), strict=True))
+
+    before = digests()
+    try:
+        yield
+    finally:  # This outranks any other error, after which a caller might go on.
+        if changed := before.items() ^ digests().items():
+            raise SpoiledModel(
+                f"The forward pass changes {min(name for name, _ in changed)}, which may now hold private data without "
+                "clipping or noise. Discard these weights, and stop that module from updating itself."
+            )
+
+
+@contextmanager
+def _attributes_reset(modules: Modules) -> Iterator[Callable[[], None]]:
+    """Reset a module that assigns to a plain tensor or number. Caches do that innocently, so it isn't refused."""
+    tables = [(vars(module), dict(vars(module))) for module in modules.values()]
+    watched = [
+        (table, before, name)
+        for table, before in tables
+        for name, value in before.items()
+        if type(value) not in (bool, dict) and isinstance(value, int | float | Tensor)
+    ]
+
+    def reset() -> None:
+        for table, before, name in watched:
+            if table.get(name) is not before[name]:
+                table.clear()  # All of them, so that a cache and the flag that says it is filled stay in step.
+                table.update(before)
+
+    try:
+        yield reset
+    finally:
+        reset()
+
+
+@contextmanager
+def _buffers_unchanged(modules: Modules, device: torch.device) -> Iterator[None]:
+    """Undo and refuse an update of a buffer, or a write into a tensor that is a plain attribute."""
+    plain = {
+        (prefix, name): value
+        for prefix, module in modules.items()
+        for name, value in vars(module).items()
+        if type(value) is Tensor and value.grad_fn is None
+    }
+    before = _buffers(modules) | plain
+    copies = {place: buffer.detach().clone() for place, buffer in before.items()}
+    try:
+        yield
+    finally:  # After an error too: a caller may go on, and the update would become the next pass's start.
+        now = _buffers(modules) | plain
+        if changed := _changed(now, copies, device):
+            for prefix, name in now.keys() - before.keys():
+                modules[prefix]._buffers[name] = None
+            for (prefix, name), buffer in before.items():
+                buffer.data = copies[prefix, name]
+                if (prefix, name) not in plain:
+                    modules[prefix]._buffers[name] = buffer
+    if changed:
+        raise changed_state(".".join(changed[0]).lstrip("."))
+
+
+def _changed(now: Buffers, copies: Buffers, device: torch.device) -> list[Place]:
     if list(now) == list(copies) and (not now or torch.equal(_joined(now, device), _joined(copies, device))):
         return []  # One comparison, where a GPU would wait for each.
-    changed = [place for place in copies | now if place not in copies or not same_values(now.get(place), copies[place])]
-    for prefix, name in now.keys() - before.keys():
-        modules[prefix]._buffers[name] = None
-    for (prefix, name), buffer in before.items():
-        buffer.data, modules[prefix]._buffers[name] = copies[prefix, name], buffer
-    return changed
+    return [place for place in copies | now if place not in copies or not same_values(now.get(place), copies[place])]
 
 
-def _buffers(modules: Mapping[str, nn.Module]) -> Buffers:
+def _buffers(modules: Modules) -> Buffers:
     return {
         (prefix, name): buffer
         for prefix, module in modules.items()
@@ -98,7 +147,8 @@ def _joined(buffers: Buffers, device: torch.device) -> Tensor:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().to_dense().contiguous().view(-1)
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense().resolve_conj().resolve_neg()
+    flat = tensor.contiguous().view(-1)
     # A tensor of under two numbers counts as contiguous at any stride.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 

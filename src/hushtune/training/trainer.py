@@ -98,10 +98,12 @@ class PrivateTrainer:
 
     def statement(self) -> Statement:
         """A dict shaped like ``privacy.json``. It covers all planned steps, taken or not."""
+        self._step.clipper.refuse_if_spoiled()
         return make_statement({"local": self._curator.plan}, self._unit_column, self._secret)
 
     def state_dict(self) -> dict[str, Any]:
         """The model, the optimizer and the steps taken. It holds no state of the secret generator."""
+        self._step.clipper.refuse_if_spoiled()
         return {
             "format": FORMAT,
             "plan": self._curator.plan.to_json(),

@@ -16,7 +16,7 @@ from hushtune.models.classifier import Classifier, cross_entropy
 from hushtune.models.export import export_model
 from hushtune.models.features import Encoder, Inputs
 from hushtune.privacy.mechanism import Curator
-from hushtune.privacy.model_state import buffers_unchanged
+from hushtune.privacy.model_state import state_unchanged
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
@@ -123,7 +123,7 @@ class NetworkLearner:
     @torch.no_grad()
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
         classifier, device = self._task.classifier, self._task.device
-        with buffers_unchanged(dict(classifier.named_modules()), device):
+        with state_unchanged(dict(classifier.named_modules()), device, parameters=self._inputs.own_tensors):
             return classifier(pixels.to(device)).cpu()
 
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,108 @@
+"""Updates that a model makes to itself only on real data, after the preflight has passed."""
+
+import pytest
+import torch
+from support.clipping import Custom, assert_equal_sums, clip_and_sum, cross_entropy, unit_gradients
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from hushtune import Clipper, HushtuneError, PrivateTrainer
+
+LABELS = torch.arange(6) % 3
+
+
+def frozen(tensor):
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_embedding_that_outgrows_its_max_norm_is_refused_before_it_sees_data(layer):
+    model = nn.Sequential(layer(40, 3, max_norm=100), nn.Flatten())
+    clipper, examples = Clipper(model, cross_entropy), (torch.full((6, 1), 7), LABELS)
+    clipper(*examples)
+    model[0].weight.data[7] = 100
+    with pytest.raises(HushtuneError, match=r"changes 0\.weight: max_norm"):
+        clipper(*examples)
+    assert (model[0].weight[7] == 100).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex128, torch.int8])
+@pytest.mark.parametrize("replace", [False, True])
+def test_parameter_that_only_real_data_changes(dtype, replace):
+    def forward(model, x):
+        if x.min() < 0 and replace:
+            model.seen = frozen(model.seen + 1)
+        elif x.min() < 0:
+            model.seen.data[1, 2] += 1
+        return model.f(x)
+
+    model = Custom(forward, f=nn.Linear(4, 3), seen=frozen(torch.zeros(3, 2, dtype=dtype).T))
+    clipper = Clipper(model, cross_entropy)
+    clipper(torch.rand(6, 4), LABELS)
+    with pytest.raises(HushtuneError, match=r"changes seen.*Discard"):
+        clipper(-torch.rand(6, 4), LABELS)
+
+
+def test_trained_parameter_that_a_function_renormalises():
+    model = Custom(lambda m, x: F.embedding(x, m.rows, max_norm=100), rows=nn.Parameter(torch.randn(40, 3)))
+    clipper, examples = Clipper(model, cross_entropy), (torch.full((6,), 7), LABELS)
+    clipper(*examples)
+    model.rows.data[7] = 100
+    with pytest.raises(HushtuneError, match=r"changes rows.*Discard"):
+        clipper(*examples)
+
+
+def halving(scale, error=None):
+    def forward(model, x):
+        if x.min() < 0:
+            model.scale.data /= 2
+            if error:
+                raise error
+        return model.f(x)
+
+    return Custom(forward, f=nn.Linear(4, 3), scale=frozen(scale))
+
+
+@pytest.mark.parametrize(
+    "scale", [torch.ones(512), torch.ones(513)[1:], torch.ones(4096).double(), torch.ones(3).half()]
+)
+def test_a_uniform_change_does_not_cancel(scale):
+    with pytest.raises(HushtuneError, match="changes scale"):
+        Clipper(halving(scale), cross_entropy)(-torch.rand(1, 4), LABELS[:1])
+
+
+@pytest.mark.parametrize("error", [None, OSError])
+def test_a_trainer_with_a_spoiled_model_gives_nothing_more(error):
+    model, data = halving(torch.ones(2), error), TensorDataset(-torch.rand(6, 4), LABELS)
+    optimizer = torch.optim.SGD(model.f.parameters(), 0.1)
+    trainer = PrivateTrainer(model, data, cross_entropy, optimizer, epsilon=8, steps=3, batch_size=6)
+    with pytest.raises(HushtuneError, match="Discard"):
+        trainer.step()
+    data.tensors[0].abs_()
+    for call in (trainer.step, trainer.statement, trainer.state_dict):
+        with pytest.raises(HushtuneError, match="Discard"):
+            call()
+
+
+@pytest.mark.parametrize("peak", [torch.tensor(50.0), 50.0, 50])
+def test_a_plain_attribute_carries_nothing_from_one_unit_to_the_next(peak):
+    def forward(model, x):
+        model.peak = max(model.peak, x.max().item())
+        return model.f(x / model.peak)
+
+    layer, inputs = nn.Linear(4, 3).double(), torch.rand(6, 4).double()
+    inputs[0] *= 1000
+    model, stateless = Custom(forward, f=layer, peak=peak), Custom(lambda m, x: m.f(x / max(50, x.max())), f=layer)
+    wanted = clip_and_sum(unit_gradients(stateless, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+    assert model.peak is peak
+
+
+def test_a_write_into_a_plain_tensor_is_refused_and_undone():
+    model = Custom(
+        lambda m, x: (x.min() < 0 and m.seen.add_(x.sum()), m.f(x))[1], f=nn.Linear(4, 3), seen=torch.zeros(())
+    )
+    with pytest.raises(HushtuneError, match="changes seen"):
+        Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
+    assert model.seen == 0
