@@ -1,5 +1,6 @@
 """Updates that a model makes to itself only on real data, after the preflight has passed."""
 
+import numpy as np
 import pytest
 import torch
 from support.clipping import Custom, assert_equal_sums, clip_and_sum, cross_entropy, unit_gradients
@@ -85,10 +86,10 @@ def test_a_trainer_with_a_spoiled_model_gives_nothing_more(error):
             call()
 
 
-@pytest.mark.parametrize("peak", [torch.tensor(50.0), 50.0, 50])
+@pytest.mark.parametrize("peak", [torch.tensor(50.0), 50.0, 50, np.float32(50), None, False])
 def test_a_plain_attribute_carries_nothing_from_one_unit_to_the_next(peak):
     def forward(model, x):
-        model.peak = max(model.peak, x.max().item())
+        model.peak = max(model.peak or 50, x.max().item())
         return model.f(x / model.peak)
 
     layer, inputs = nn.Linear(4, 3).double(), torch.rand(6, 4).double()
@@ -106,3 +107,83 @@ def test_a_write_into_a_plain_tensor_is_refused_and_undone():
     with pytest.raises(HushtuneError, match="changes seen"):
         Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
     assert model.seen == 0
+
+
+def test_a_model_that_keeps_the_mean_of_its_first_batch_sees_one_unit_at_a_time():
+    def forward(model, x):
+        if not hasattr(model, "mean"):
+            model.mean = x.detach().mean()
+        return model.f(x - model.mean)
+
+    layer, inputs = nn.Linear(4, 3).double(), torch.rand(6, 4).double()
+    model, stateless = Custom(forward, f=layer), Custom(lambda m, x: m.f(x - x.mean()), f=layer)
+    wanted = clip_and_sum(unit_gradients(stateless, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+    assert not hasattr(model, "mean")
+
+
+def test_a_model_that_keeps_the_size_of_its_first_batch_is_refused_until_it_has_been_called():
+    def forward(model, x):
+        model.size = model.size or x.shape[0]
+        return model.f(x / model.size)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), size=None), torch.rand(6, 4).double()
+    with pytest.raises(HushtuneError, match="first batch"):
+        Clipper(model, cross_entropy)(inputs, LABELS)
+    model(inputs[:2])
+    wanted = clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+
+
+def test_a_buffer_that_is_back_at_its_start_when_the_step_ends():
+    def forward(model, x):
+        model.left.fill_(2 if x.min() < 0 else max(0, model.left - 1))
+        return model.f(x * (1 + model.left))
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3)), torch.rand(6, 4)
+    model.register_buffer("left", torch.zeros(()))
+    inputs[0] *= -1
+    with pytest.raises(HushtuneError, match="changes left"):
+        Clipper(model, cross_entropy)(inputs, LABELS)
+    assert model.left == 0
+
+
+def test_a_cache_stays_in_step_with_its_key():
+    def forward(model, x):
+        if model.length != x.shape[1]:
+            model.length, model.cache["scale"] = x.shape[1], 1 / x.shape[1]
+        return model.f(x.sum(1) * model.cache["scale"])
+
+    layer = nn.Linear(4, 3).double()
+    clipper = Clipper(Custom(forward, f=layer, length=2, cache={"scale": 0.5}), cross_entropy)
+    for length in (5, 2):
+        inputs = torch.rand(6, length, 4).double()
+        wanted = clip_and_sum(
+            unit_gradients(Custom(lambda m, x: m.f(x.mean(1)), f=layer), cross_entropy, inputs, LABELS), 1.0
+        )
+        assert_equal_sums(clipper(inputs, LABELS), wanted)
+
+
+def test_hooks_that_a_model_installs_once_do_not_pile_up():
+    """As transformers does, for hidden states."""
+
+    def forward(model, x):
+        if not hasattr(model, "hooked"):
+            model.hooked = model.f.register_forward_hook(lambda _, x, y: 2 * y)
+        return model.f(x)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double()), torch.rand(6, 4).double()
+    found = Clipper(model, cross_entropy)(inputs, LABELS)
+    assert not model.f._forward_hooks
+    assert_equal_sums(found, clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), 1.0))
+
+
+@pytest.mark.parametrize("values", [torch.rand(4, 4).T, torch.rand(17)[1:].view(4, 4)])
+def test_a_parameter_that_only_moves_in_memory_is_unchanged(values):
+    def forward(model, x):
+        model.p.data = model.p.data.clone(memory_format=torch.contiguous_format)
+        return model.f(x @ model.p)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3), p=frozen(values)), torch.rand(6, 4)
+    clipper = Clipper(model, cross_entropy)
+    assert_equal_sums(clipper(inputs, LABELS), clipper(inputs, LABELS))

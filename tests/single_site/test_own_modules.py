@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
+from transformers import AutoModelForImageClassification
 
 import hushtune
 from hushtune.errors import ModelError
@@ -78,6 +79,19 @@ class Keeper(nn.Module):
 def test_the_probe_releases_no_parameter_that_real_images_change(tmp_path):
     with pytest.raises(ModelError, match=r"0\.last"):
         hushtune.finetune(tensors(30, 255), model=network(Keeper()), tune="lp", epsilon=8, out=tmp_path / "run")
+    assert not (tmp_path / "run" / "release").exists()
+
+
+def test_nor_does_an_edited_stock_model(tmp_path, tiny_model, colours):
+    def keep_a_plain_image(model, arguments):
+        if arguments[0].std((2, 3)).min() < 0.2:  # Made-up images are noise, and padding is blank.
+            model.last.data.copy_(arguments[0][0].mean())
+
+    model = AutoModelForImageClassification.from_pretrained(tiny_model)
+    model.last = nn.Parameter(torch.zeros(()), requires_grad=False)
+    model.register_forward_pre_hook(keep_a_plain_image)
+    with pytest.raises(ModelError, match=r"network\.last"):
+        hushtune.finetune(colours, model=model, tune="lp", precision="float32", epsilon=8, out=tmp_path / "run")
     assert not (tmp_path / "run" / "release").exists()
 
 

@@ -90,10 +90,10 @@ class Clipper:
         objective = self._objective
         objective.check_parameters()
         try:
-            with objective.differentiable(), state_unchanged(objective.modules, objective.device) as reset:
+            with objective.differentiable(), state_unchanged(objective.modules, objective.device) as start_afresh:
 
                 def load_afresh(positions: Tensor) -> Batch:
-                    reset()  # Each pass begins with a load.
+                    start_afresh()  # Each pass begins with a load.
                     return load(positions)
 
                 return ClippedSum(self._sum(load_afresh, units), self._bound)

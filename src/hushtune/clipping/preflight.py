@@ -12,6 +12,7 @@ from hushtune.clipping.sandbox import Exactly, generators_used, reseed, restored
 from hushtune.clipping.survey import NoFastPath, Sighting, Stop, find_route, watch
 from hushtune.clipping.tape import Route, Tape
 from hushtune.errors import HushtuneError, ModelError
+from hushtune.privacy.model_attributes import Attributes
 
 _TOLERANCE = 1e-7
 _LARGE_EXAMPLE_BYTES = 16 << 20
@@ -42,7 +43,7 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
     if not compare:
         return Clearance(Route([], channels_last=False), example_bytes, draws)
     count, sum_bytes = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5, objective.dtype.itemsize
-    with restored(objective, wide=True), full_precision(objective.device):
+    with restored(objective, wide=True) as attributes, full_precision(objective.device):
         batch, other = (
             map_tensors(lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed))
             for seed in (0, 1)
@@ -53,6 +54,7 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
                 if unseen := generators - {"torch"}:
                     raise NoFastPath(f"it draws from {min(unseen)}, and so may take turns that no trial has seen")
                 route, formed_numbers = _verified(objective, find_route(*sightings), batch, loop)
+                _check_first_call(objective, batch, attributes)
                 return Clearance(route, example_bytes + formed_numbers * sum_bytes, draws)
             except NoFastPath:
                 _check_independence(objective, batch, other, loop.losses)
@@ -163,6 +165,20 @@ def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _L
     if not wrong and not _close(tape.squares, loop.squares):
         raise NoFastPath("the fast norms differ from those of a loop over examples")
     return wrong, tape.formed_numbers
+
+
+def _check_first_call(objective: Objective, batch: Batch, attributes: Attributes) -> None:
+    """Real passes all start from the same attributes, so whatever a model sets on its first call, it sets on each."""
+
+    def afresh(positions: list[int] | None = None) -> Tensor:
+        attributes.reset()
+        return _losses(objective, batch, positions).detach()
+
+    if attributes.assigned() and not _close(afresh(), torch.cat([afresh([i]) for i in range(count_examples(batch))])):
+        raise ModelError(
+            "The model sets itself up from the first batch that it sees, so examples would influence each other. "
+            "Call it once beforehand, on public or made-up input."
+        )
 
 
 def _check_independence(objective: Objective, batch: Batch, other: Batch, alone: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from hushtune.clipping.batches import map_tensors
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.survey import OperationMode
+from hushtune.privacy.model_attributes import Attributes
 from hushtune.privacy.model_state import changed_state, same_values
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -97,7 +98,7 @@ def _registered(objective: Objective) -> dict[str, Tensor]:
 
 
 @contextmanager
-def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
+def restored(objective: Objective, wide: bool = False) -> Iterator[Attributes]:
     """Let the model run on copies of its tensors, and refuse it if it changes them.
 
     With ``wide`` the copies are float64, and parameters that are all zero, as a new head or adapter is, get random
@@ -105,9 +106,8 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
     """
     state, device = _state(objective), objective.device
     originals = {id(value): (value, value.data) for value in state.values()}
-    tables = [
-        table for module in objective.modules.values() for table in (vars(module), module._buffers, module._parameters)
-    ]
+    attributes = Attributes(objective.modules.values())
+    tables = [table for module in objective.modules.values() for table in (module._buffers, module._parameters)]
     contents = [dict(table) for table in tables]
     seeds = random.getstate(), np.random.get_state()
 
@@ -124,7 +124,7 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
                 copy = stand_in(value, data)
                 value.data = copy.to(torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True)
             registered = _registered(objective)
-            yield
+            yield attributes
             now = _registered(objective)
             for name, value in (state | now).items():
                 before = registered.get(name) if name in now else value
@@ -133,6 +133,7 @@ def restored(objective: Objective, wide: bool = False) -> Iterator[None]:
     finally:
         for value, data in originals.values():
             value.data = data
+        attributes.reset()
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)

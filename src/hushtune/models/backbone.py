@@ -47,6 +47,7 @@ class Backbone(nn.Module):
         self.preprocess, self.kind, self.name, self.processor = preprocess, kind, name, processor
         self.input_shape = input_shape or preprocess.shape
         self.adapters_are_ours = False  # Then they and the head are all that differs from the given model.
+        self.own_code = False  # A user's module, even one of a stock kind, may write to its weights.
         for block in network.modules():
             if isinstance(block, nn.TransformerEncoderLayer):  # Its fused path skips adapters, unless it sees a hook.
                 block.register_forward_pre_hook(lambda *_: None)
@@ -111,7 +112,9 @@ def load_backbone(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if isinstance(model, nn.Module):
-            return _from_module(copy.deepcopy(model).cpu().float().eval(), image_size, input_shape)
+            backbone = _from_module(copy.deepcopy(model).cpu().float().eval(), image_size, input_shape)
+            backbone.own_code = True
+            return backbone
         if model == "cnn":
             preprocess = Preprocess.for_cnn(image_size)
             return Backbone(SmallCNN(2, preprocess.size), preprocess, "cnn", "cnn")

@@ -85,6 +85,7 @@ class Encoder:
     name: str
     device: torch.device
     bfloat16: bool = False
+    own_code: bool = False  # Only a user's own code is suspected of writing to its weights.
 
     @classmethod
     def of(
@@ -95,7 +96,7 @@ class Encoder:
         inputs = Inputs(backbone.preprocess, precision is not None, backbone.kind == "module")
         bfloat16 = stock and precision is not None and use_bfloat16(precision, device)
         identity = backbone.identity() if stock and cached else None  # A module's code can't be hashed.
-        return cls(backbone, inputs, backbone.input_shape, identity, backbone.name, device, bfloat16)
+        return cls(backbone, inputs, backbone.input_shape, identity, backbone.name, device, bfloat16, backbone.own_code)
 
     @property
     def batch_size(self) -> int:
@@ -114,7 +115,7 @@ class Encoder:
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         with (
-            state_unchanged(dict(self._runner.named_modules()), self.device, parameters=self.inputs.own_tensors),
+            state_unchanged(dict(self._runner.named_modules()), self.device, parameters=self.own_code),
             torch.no_grad(),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16),
             FastLinear(),
@@ -122,8 +123,7 @@ class Encoder:
             return self._runner(pixels.to(self.device)).float().cpu()
 
     def _frozen(self) -> AbstractContextManager[None]:
-        """Only a user's own code is suspected of writing to its weights."""
-        return parameters_unchanged(dict(self._runner.named_modules())) if self.inputs.own_tensors else nullcontext()
+        return parameters_unchanged(dict(self._runner.named_modules())) if self.own_code else nullcontext()
 
     @cached_property
     def synthetic_features(self) -> torch.Tensor:

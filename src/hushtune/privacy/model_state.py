@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hushtune.errors import ModelError
+from hushtune.privacy.model_attributes import Attributes
 
 Modules = Mapping[str, nn.Module]  # As from named_modules().
 Place = tuple[str, str]  # The names of a module and of its tensor.
@@ -22,14 +23,27 @@ class SpoiledModel(ModelError):
 def state_unchanged(modules: Modules, device: torch.device, parameters: bool = True) -> Iterator[Callable[[], None]]:
     """Guard against updates that only real data sets off, which a preflight can't see.
 
-    Every pass over real data belongs inside, even one that trains nothing. Call what this yields between passes.
+    Every pass over real data belongs inside, even one that trains nothing. Call what this yields before each pass,
+    if there are several. Parameters are compared only at the end.
     """
-    with (
-        parameters_unchanged(modules, _checksums) if parameters else nullcontext(),
-        _buffers_unchanged(modules, device),
-        _attributes_reset(modules) as reset,
-    ):
-        yield reset
+    attributes, buffers, used = Attributes(modules.values()), _Buffers(modules, device), False
+
+    def start_afresh() -> None:
+        nonlocal used
+        if used:
+            attributes.reset()
+            buffers.check()
+        used = True
+
+    with parameters_unchanged(modules, _checksums) if parameters else nullcontext():
+        try:
+            yield start_afresh
+        except BaseException:  # A caller may go on, and the update would become the next pass's start.
+            attributes.reset()
+            buffers.undo()
+            raise
+        attributes.reset()
+        buffers.check()
 
 
 def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
@@ -40,11 +54,10 @@ def _checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Sums of the bits: exact, and quick enough for every pass. They miss changes that cancel, such as a swap."""
     sums = []
     for tensor in tensors:
-        if not tensor.is_contiguous() and tensor.layout == torch.strided:  # In memory's order, nothing is copied.
-            tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
         words = _bytes(tensor)
+        words = words.clone() if words.storage_offset() % 8 else words  # The sum mustn't depend on where they lie.
         # Words wider than the numbers, or the sum would wrap, and miss that 512 floats had all been halved.
-        if tensor.element_size() < 8 and len(words) % 8 == 0 == words.storage_offset() % 8:
+        if tensor.element_size() < 8 and len(words) % 8 == 0:
             words = words.view(torch.int64)
         elif tensor.element_size() >= 4:
             words = words.view(torch.int32)
@@ -78,53 +91,35 @@ def parameters_unchanged(
             )
 
 
-@contextmanager
-def _attributes_reset(modules: Modules) -> Iterator[Callable[[], None]]:
-    """Reset a module that assigns to a plain tensor or number. Caches do that innocently, so it isn't refused."""
-    tables = [(vars(module), dict(vars(module))) for module in modules.values()]
-    watched = [
-        (table, before, name)
-        for table, before in tables
-        for name, value in before.items()
-        if type(value) not in (bool, dict) and isinstance(value, int | float | Tensor)
-    ]
+class _Buffers:
+    """Copies of the buffers, and of the tensors that are plain attributes."""
 
-    def reset() -> None:
-        for table, before, name in watched:
-            if table.get(name) is not before[name]:
-                table.clear()  # All of them, so that a cache and the flag that says it is filled stay in step.
-                table.update(before)
+    def __init__(self, modules: Modules, device: torch.device) -> None:
+        self._modules, self._device = modules, device
+        self._plain = {
+            (prefix, name): value
+            for prefix, module in modules.items()
+            for name, value in vars(module).items()
+            if type(value) is Tensor and value.grad_fn is None
+        }
+        self._before = _buffers(modules) | self._plain
+        self._copies = {place: buffer.detach().clone() for place, buffer in self._before.items()}
 
-    try:
-        yield reset
-    finally:
-        reset()
+    def check(self) -> None:
+        if changed := self.undo():
+            raise changed_state(".".join(changed[0]).lstrip("."))
 
-
-@contextmanager
-def _buffers_unchanged(modules: Modules, device: torch.device) -> Iterator[None]:
-    """Undo and refuse an update of a buffer, or a write into a tensor that is a plain attribute."""
-    plain = {
-        (prefix, name): value
-        for prefix, module in modules.items()
-        for name, value in vars(module).items()
-        if type(value) is Tensor and value.grad_fn is None
-    }
-    before = _buffers(modules) | plain
-    copies = {place: buffer.detach().clone() for place, buffer in before.items()}
-    try:
-        yield
-    finally:  # After an error too: a caller may go on, and the update would become the next pass's start.
-        now = _buffers(modules) | plain
-        if changed := _changed(now, copies, device):
-            for prefix, name in now.keys() - before.keys():
-                modules[prefix]._buffers[name] = None
-            for (prefix, name), buffer in before.items():
-                buffer.data = copies[prefix, name]
-                if (prefix, name) not in plain:
-                    modules[prefix]._buffers[name] = buffer
-    if changed:
-        raise changed_state(".".join(changed[0]).lstrip("."))
+    def undo(self) -> list[Place]:
+        """Returns the places that had changed."""
+        now = _buffers(self._modules) | self._plain
+        if changed := _changed(now, self._copies, self._device):
+            for prefix, name in now.keys() - self._before.keys():
+                self._modules[prefix]._buffers[name] = None
+            for (prefix, name), buffer in self._before.items():
+                buffer.data = self._copies[prefix, name]
+                if (prefix, name) not in self._plain:
+                    self._modules[prefix]._buffers[name] = buffer
+        return changed
 
 
 def _changed(now: Buffers, copies: Buffers, device: torch.device) -> list[Place]:

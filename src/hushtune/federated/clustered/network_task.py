@@ -123,7 +123,7 @@ class NetworkLearner:
     @torch.no_grad()
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
         classifier, device = self._task.classifier, self._task.device
-        with state_unchanged(dict(classifier.named_modules()), device, parameters=self._inputs.own_tensors):
+        with state_unchanged(dict(classifier.named_modules()), device, parameters=self._task.backbone.own_code):
             return classifier(pixels.to(device)).cpu()
 
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:
