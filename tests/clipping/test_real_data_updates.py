@@ -122,10 +122,12 @@ def test_a_model_that_keeps_the_mean_of_its_first_batch_sees_one_unit_at_a_time(
     assert not hasattr(model, "mean")
 
 
-def test_a_model_that_keeps_the_size_of_its_first_batch_is_refused_until_it_has_been_called():
+@pytest.mark.parametrize("in_the_loss", [True, False])
+def test_a_model_that_keeps_the_size_of_its_first_batch_is_refused_until_it_has_been_called(in_the_loss):
     def forward(model, x):
         model.size = model.size or x.shape[0]
-        return model.f(x / model.size)
+        scores = model.f(x)
+        return scores / model.size + (0 if in_the_loss else scores.detach() * (1 - 1 / model.size))
 
     model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), size=None), torch.rand(6, 4).double()
     with pytest.raises(HushtuneError, match="first batch"):
@@ -133,6 +135,41 @@ def test_a_model_that_keeps_the_size_of_its_first_batch_is_refused_until_it_has_
     model(inputs[:2])
     wanted = clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), 1.0)
     assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+
+
+@pytest.mark.parametrize("make", [lambda _: torch.randn(3, 4).double(), lambda weight: weight.detach().clone()])
+@pytest.mark.parametrize("bound", [1.0, np.inf])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_draw_or_a_copy_of_the_weights_from_the_first_call_stays(make, bound, loaded):
+    def forward(model, x):
+        if model.start is None:
+            model.start = make(model.f.weight)
+        return model.f(x) - x @ model.start.T
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), start=None), torch.rand(6, 4).double()
+    clipper = Clipper(model, cross_entropy, bound)
+    if loaded:
+        clipper.clipped_sum(lambda positions: (inputs[positions], LABELS[positions]), 6)
+    else:
+        clipper(inputs, LABELS)
+    start = model.start.clone()
+    model.f.weight.data += torch.randn(3, 4)
+    fixed = Custom(lambda m, x: m.f(x) - x @ start.T, f=model.f)
+    wanted = clip_and_sum(unit_gradients(fixed, cross_entropy, inputs, LABELS), bound)
+    assert_equal_sums(clipper(inputs, LABELS), wanted)
+    assert clipper.slow_reason is None
+
+
+def test_a_submodule_that_real_data_replaces_is_put_back():
+    def forward(model, x):
+        if x.max() > model.limit.max_val:
+            model.limit = nn.Hardtanh(0, x.max().item())
+        return model.f(x / model.limit.max_val)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3), limit=nn.Hardtanh(0, 50)), torch.rand(6, 4)
+    inputs[2, 1] = 123
+    Clipper(model, cross_entropy)(inputs, LABELS)
+    assert model.limit.max_val == 50
 
 
 def test_a_buffer_that_is_back_at_its_start_when_the_step_ends():

@@ -89,6 +89,8 @@ class Clipper:
         self.refuse_if_spoiled()
         objective = self._objective
         objective.check_parameters()
+        if self._latest is None and (len(units) if isinstance(units, Tensor) else units):
+            self._clear(self._fetch(load, torch.arange(1)))  # Outside the guard, which would undo a model's set-up.
         try:
             with objective.differentiable(), state_unchanged(objective.modules, objective.device) as start_afresh:
 
@@ -109,7 +111,8 @@ class Clipper:
     def _sum(self, load: Load, units: Tensor | int) -> Tensor:
         vector, totals = self._objective.zeros()
         for members in units_by_size(units):
-            clearance = self._latest or self._clear(self._fetch(load, members[0, :1]))
+            clearance = self._latest
+            assert clearance is not None
             fitting = max(1, self._capacity() // members.shape[1])
             for done, some in enumerate(members.tensor_split(math.ceil(members.shape[0] / fitting))):
                 limit_fragmentation(self._objective, done, some.numel() * clearance.example_bytes)

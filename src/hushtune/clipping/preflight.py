@@ -1,11 +1,13 @@
 """Decides, on made-up examples, whether a model can be clipped at all, and whether the fast path is right for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthetic, take, tensors_in
+from hushtune.clipping.first_call import set_up
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.precision import full_precision
 from hushtune.clipping.sandbox import Exactly, generators_used, reseed, restored, widen
@@ -31,13 +33,9 @@ class Clearance:
 
 def preflight(objective: Objective, like: Batch, compare: bool = True) -> Clearance:
     """Raise `ModelError` if the model changes its own state, or if examples influence each other."""
-    with restored(objective):
-        reseed(objective.device)
-        try:
-            largest, sightings = 1, _survey(objective, like, 1)
-        except ModelError:
-            largest, sightings = 0, _survey(objective, like, 0)  # With one class, 1 is no label.
-        generators = generators_used(objective.device)
+    largest, sightings, generators, assigns = _first_look(objective, like)
+    if assigns and set_up(objective, like, largest):
+        largest, sightings, generators, _ = _first_look(objective, like)
     draws = bool(generators) or any(sighting.draws for sighting in sightings)
     example_bytes = max(1, sightings[1].saved_bytes - sightings[0].saved_bytes)
     if not compare:
@@ -62,6 +60,17 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
         except NoFastPath as refusal:
             reason = str(refusal).rstrip(".")
     return Clearance(None, example_bytes, draws=True, reason=reason)
+
+
+def _first_look(objective: Objective, like: Batch) -> tuple[int, list[Sighting], set[str], bool]:
+    """The largest integer to make up, the survey, the generators drawn from, and whether attributes were assigned."""
+    with restored(objective) as attributes:
+        reseed(objective.device)
+        try:
+            largest, sightings = 1, _survey(objective, like, 1)
+        except ModelError:
+            largest, sightings = 0, _survey(objective, like, 0)  # With one class, 1 is no label.
+        return largest, sightings, generators_used(objective.device), attributes.assigned()
 
 
 def _survey(objective: Objective, like: Batch, largest_integer: int) -> list[Sighting]:
@@ -98,12 +107,13 @@ def _losses(objective: Objective, batch: Batch, positions: list[int] | None = No
 class _Loop:
     """The reference: each example alone, through ordinary autograd."""
 
-    def __init__(self, objective: Objective, batch: Batch) -> None:
+    def __init__(self, objective: Objective, batch: Batch, before_each: Callable[[], None] = lambda: None) -> None:
         count = count_examples(batch)
         self.factors = torch.linspace(1, 2, count, dtype=torch.float64, device=objective.device)
         self.losses, self.squares = torch.zeros_like(self.factors), torch.zeros_like(self.factors)
         self.sums = objective.zeros()[1]
         for position in range(count):
+            before_each()
             self.losses[position], gradients = self._alone(objective, batch, position)
             while gradients:
                 name, gradient = gradients.popitem()
@@ -111,6 +121,7 @@ class _Loop:
                 self.squares[position] += torch.linalg.vector_norm(gradient).square()
         if not (self.losses + self.squares).isfinite().all():
             raise NoFastPath("its gradient is not finite on made-up examples, so the fast path can't be checked")
+        self.floor = 1e-12 * float(self.squares.sum().sqrt())  # Less than this in a gradient is rounding.
 
     @staticmethod
     def _alone(objective: Objective, batch: Batch, position: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -147,7 +158,6 @@ def _verified(objective: Objective, stops: list[Stop], batch: Batch, loop: _Loop
 
 def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> tuple[set[str], int]:
     count, wrong = count_examples(batch), set()
-    floor = 1e-12 * float(loop.squares.sum().sqrt())
     reseed(objective.device)
     try:
         examples = take(batch, torch.arange(count))
@@ -156,7 +166,7 @@ def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _L
         for name, wanted in loop.sums.items():
             found = torch.zeros_like(wanted)
             tape.add_to({name: found}, loop.factors)
-            if not _close(found, wanted, floor):
+            if not _close(found, wanted, loop.floor):
                 wrong.add(name)
     except Exception as error:  # Whatever stops a rule, the loop has just shown that it works.
         raise NoFastPath(str(error)) from error
@@ -169,12 +179,15 @@ def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _L
 
 def _check_first_call(objective: Objective, batch: Batch, attributes: Attributes) -> None:
     """Real passes all start from the same attributes, so whatever a model sets on its first call, it sets on each."""
-
-    def afresh(positions: list[int] | None = None) -> Tensor:
-        attributes.reset()
-        return _losses(objective, batch, positions).detach()
-
-    if attributes.assigned() and not _close(afresh(), torch.cat([afresh([i]) for i in range(count_examples(batch))])):
+    if not attributes.assigned():
+        return
+    loop = _Loop(objective, batch, attributes.reset)
+    attributes.reset()
+    losses = _losses(objective, batch)
+    gradients = objective.gradients(losses, loop.factors)
+    if not _close(losses.detach(), loop.losses) or not all(
+        _close(gradients.get(name, 0 * wanted), wanted, loop.floor) for name, wanted in loop.sums.items()
+    ):
         raise ModelError(
             "The model sets itself up from the first batch that it sees, so examples would influence each other. "
             "Call it once beforehand, on public or made-up input."

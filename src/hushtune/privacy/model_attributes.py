@@ -8,14 +8,16 @@ from typing import Any
 from torch import nn
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}  # A subclass may forbid changes.
-_GUARDED_ELSEWHERE = ("_parameters", "_buffers")
+_GUARDED_ELSEWHERE = ("_parameters", "_buffers", "_modules")
 
 
 class Attributes:
     """The modules' attributes as they are now. Caches assign to them innocently, so a change is undone, not refused."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables = [(vars(module), dict(vars(module))) for module in modules]
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (table, dict(table)) for module in modules for table in (vars(module), module._modules)
+        ]
         self._containers: list[tuple[Any, Any]] = [
             (value, value.copy() if value else ())
             for table, _ in self._tables
