@@ -1,5 +1,7 @@
 """Updates that a model makes to itself only on real data, after the preflight has passed."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -158,6 +160,56 @@ def test_a_draw_or_a_copy_of_the_weights_from_the_first_call_stays(make, bound, 
     wanted = clip_and_sum(unit_gradients(fixed, cross_entropy, inputs, LABELS), bound)
     assert_equal_sums(clipper(inputs, LABELS), wanted)
     assert clipper.slow_reason is None
+
+
+def test_a_draw_stays_behind_a_zero_head_in_a_model_that_writes_into_its_input_and_keeps_its_output():
+    def forward(model, x):
+        if model.projection is None:
+            model.projection = torch.randn(4, 4)
+        model.last = model.f(x.div_(2) @ model.projection)
+        return model.last
+
+    model = Custom(forward, f=nn.Linear(4, 3, bias=False), projection=None)
+    nn.init.zeros_(model.f.weight)
+    Clipper(model, cross_entropy)(torch.rand(6, 4), LABELS)
+    assert copy.deepcopy(model).projection is not None
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_cache_that_the_gradient_flows_through_is_made_anew(draws, capsys):
+    def forward(model, x):
+        if model.rows is None:
+            model.rows, model.gain = F.normalize(model.w, dim=1), torch.rand(()) if draws else 1
+        return model.gain * x @ model.rows.T
+
+    weight, inputs = nn.Parameter(torch.randn(3, 4).double()), torch.rand(6, 4).double()
+    model = Custom(forward, w=weight, rows=None)
+    found = Clipper(model, cross_entropy, np.inf)(inputs, LABELS)
+    assert model.rows is None
+    assert ("anew" in capsys.readouterr().err) == draws
+    if not draws:
+        plain = Custom(lambda m, x: x @ F.normalize(m.w, dim=1).T, w=weight)
+        assert_equal_sums(found, clip_and_sum(unit_gradients(plain, cross_entropy, inputs, LABELS), np.inf))
+
+
+@pytest.mark.parametrize("called_by_the_user", [False, True])
+def test_a_submodule_from_the_first_call_is_guarded(called_by_the_user):
+    def project(part, x):
+        part.peak = max(part.peak, x.max().item())
+        return x @ part.projection / part.peak
+
+    def forward(model, x):
+        if model.part is None:
+            model.part = Custom(project, projection=torch.randn(4, 4), peak=50)
+        return model.f(model.part(x))
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3), part=None), torch.rand(6, 4)
+    clipper = Clipper(model, cross_entropy)
+    if called_by_the_user:
+        model(inputs)
+    inputs[2, 1] = 123
+    clipper.clipped_sum(lambda positions: (inputs[positions], LABELS[positions]), 6)
+    assert model.part.peak == 50
 
 
 def test_a_submodule_that_real_data_replaces_is_put_back():

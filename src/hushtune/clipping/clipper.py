@@ -82,12 +82,14 @@ class Clipper:
 
     def preflight(self, inputs: Any, targets: Any) -> Clearance:
         """Check the model on made-up examples of the same shapes and dtypes, unless that has been done."""
+        self._objective.list_modules()
         return self._clear((inputs, targets))
 
     def clipped_sum(self, load: Load, units: Tensor | int) -> ClippedSum:
         """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units."""
         self.refuse_if_spoiled()
         objective = self._objective
+        objective.list_modules()
         objective.check_parameters()
         if self._latest is None and (len(units) if isinstance(units, Tensor) else units):
             self._clear(self._fetch(load, torch.arange(1)))  # Outside the guard, which would undo a model's set-up.

@@ -19,17 +19,25 @@ LossFunction = Callable[[Any, Any], Tensor]
 class Objective:
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
-        self.modules = dict(model.named_modules())
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self.needs_pairs = False
         """Whether the model fails on a batch of one, as those that call ``squeeze()`` do."""
+        self.weight_bytes = sum(value.nbytes for value in model.parameters() if not nn.parameter.is_lazy(value))
+        self.modules: dict[str, nn.Module] = {}
+        self.list_modules()
+
+    def list_modules(self) -> None:
+        """Only listed modules are guarded, and a model may add one when it is called."""
+        modules = dict(self.model.named_modules())
+        if modules == self.modules:
+            return
+        self._refuse_the_unclippable(modules)
+        self.modules = modules
         self._batch_norms = [module for module in self.modules.values() if isinstance(module, _BatchNorm)]
         self._others = [module for module in self.modules.values() if not isinstance(module, _BatchNorm)]
         self._compiled = any(
             hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) for module in self._others
         )
-        self.weight_bytes = sum(value.nbytes for value in model.parameters() if not nn.parameter.is_lazy(value))
-        self._refuse_the_unclippable()
 
     @property
     def device(self) -> torch.device:
@@ -108,7 +116,7 @@ class Objective:
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """Switch gradients on, and make each BatchNorm the affine map of its running statistics."""
-        modes = [module.training for module in self._batch_norms]
+        modes = [(module, module.training) for module in self._batch_norms]
         cached = torch.is_autocast_cache_enabled()
         try:
             # Inside a caller's autocast, the cache would go on serving weights from before the last update.
@@ -121,10 +129,10 @@ class Objective:
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
-            for module, mode in zip(self._batch_norms, modes, strict=True):
+            for module, mode in modes:
                 module.training = mode
 
-    def _refuse_the_unclippable(self) -> None:
+    def _refuse_the_unclippable(self, modules: Mapping[str, nn.Module]) -> None:
         if not self.parameters:
             raise ModelError("The model has no trainable parameters. Set requires_grad on those to train.")
         for name, value in self.parameters.items():
@@ -134,7 +142,7 @@ class Objective:
                 raise ModelError(f"Parameter {name} is complex. Store its two parts as real numbers.")
             if value.device != self.device:
                 raise ModelError(f"Parameter {name} is on {value.device}, apart from the rest. Use one device.")
-        for name, module in self.modules.items():
+        for name, module in modules.items():
             if isinstance(module, torch.jit.ScriptModule | nn.DataParallel | nn.parallel.DistributedDataParallel):
                 raise ModelError(
                     f"{name or 'The model'} is a {type(module).__name__}, whose work can't be followed. "

@@ -41,7 +41,7 @@ def preflight(objective: Objective, like: Batch, compare: bool = True) -> Cleara
     if not compare:
         return Clearance(Route([], channels_last=False), example_bytes, draws)
     count, sum_bytes = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5, objective.dtype.itemsize
-    with restored(objective, wide=True) as attributes, full_precision(objective.device):
+    with restored(objective, wide=True, filled=True) as attributes, full_precision(objective.device):
         batch, other = (
             map_tensors(lambda tensor: widen(tensor.to(objective.device)), synthetic(like, count, largest, seed))
             for seed in (0, 1)

@@ -98,24 +98,28 @@ def _registered(objective: Objective) -> dict[str, Tensor]:
 
 
 @contextmanager
-def restored(objective: Objective, wide: bool = False) -> Iterator[Attributes]:
+def restored(objective: Objective, wide: bool = False, filled: bool = False) -> Iterator[Attributes]:
     """Let the model run on copies of its tensors, and refuse it if it changes them.
 
-    With ``wide`` the copies are float64, and parameters that are all zero, as a new head or adapter is, get random
-    values: they would hide whatever lies behind them.
+    With ``wide`` the copies are float64. With ``filled``, parameters that are all zero, as a new head or adapter is,
+    get random values: they would hide whatever lies behind them.
     """
     state, device = _state(objective), objective.device
     originals = {id(value): (value, value.data) for value in state.values()}
     attributes = Attributes(objective.modules.values())
-    tables = [table for module in objective.modules.values() for table in (module._buffers, module._parameters)]
+    tables: list[dict[str, Any]] = [
+        table for module in objective.modules.values() for table in (module._buffers, module._parameters)
+    ]
     contents = [dict(table) for table in tables]
     seeds = random.getstate(), np.random.get_state()
 
     def stand_in(value: Tensor, data: Tensor) -> Tensor:
-        if not wide or not data.is_floating_point():
+        if not data.is_floating_point():
             return data
-        if isinstance(value, torch.nn.Parameter) and not data.any():
+        if filled and isinstance(value, torch.nn.Parameter) and not data.any():
             data = torch.randn(data.shape, generator=torch.Generator().manual_seed(data.numel())).to(data) / 20
+        if not wide:
+            return data
         return data.to("cpu" if device.type == "mps" else device)  # Apple's GPUs have no float64.
 
     try:
