@@ -26,6 +26,7 @@ def make_statement(
     notes: Sequence[str] = (),
     parents: Sequence[Statement] = (),
     sweep: Sequence[Sequence[Plan]] = (),
+    party_units: Mapping[str, str | None] | None = None,
 ) -> Statement:
     """``parents`` state the releases that training started from; ``sweep`` is every run planned with this one.
 
@@ -46,7 +47,10 @@ def make_statement(
         "weights_sha256": {},
         "parents": list(parents),
         "parties": [
-            {"name": name} | plan.to_json() | ({} if guarantee else {"epsilon": None}) for name, plan in plans.items()
+            {"name": name, "unit_column": (party_units or {}).get(name, unit_column)}
+            | plan.to_json()
+            | ({} if guarantee else {"epsilon": None})
+            for name, plan in plans.items()
         ],
         "limits": [*LIMITS, *notes],
     }

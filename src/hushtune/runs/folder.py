@@ -8,19 +8,17 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from hushtune import console
 from hushtune.errors import HushtuneError, RunError
-from hushtune.files import lock_folder, read_json, sync, to_json, write_atomically, write_json
+from hushtune.files import lock_folder, read_json, sync, to_json, write_json
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.ledger import Entry, Ledger, Runs
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import Statement, make_statement
 from hushtune.runs import release
-from hushtune.runs.card import model_card
 
 FORMAT = 1
 _RECORD = "run.json"
@@ -53,11 +51,14 @@ class Proposal:
     plans: Mapping[str, Plan]
     settings: Mapping[str, Any]
     notes: Sequence[str] = ()
-    parents: Sequence[Statement] = field(default=())
+    parents: Sequence[Statement] = ()
+    paths: Sequence[str] = ()  # Where the data lies, whatever name it goes by.
+    party_units: Mapping[str, str | None] = field(default_factory=dict)  # Of parties whose unit is not unit_column.
 
     @property
     def guarantee(self) -> bool:
-        return self.options.insecure_noise_seed is None and all(plan.private for plan in self.plans.values())
+        noised = self.options.insecure_noise_seed is None and all(plan.private for plan in self.plans.values())
+        return noised and all(parent.get("guarantee", True) for parent in self.parents)
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class RunFolder:
             proposal.notes,
             proposal.parents,
             self._sweep,
+            proposal.party_units,
         )
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -119,15 +121,7 @@ class RunFolder:
         if not staged.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            description = {"format": release.FORMAT, "hushtune": version("hushtune"), **export(partial)}
-            usage = description.pop("usage", "")
-            write_json(partial / release.DESCRIPTION, description)
-            statement = self.statement() | release.hash_files(partial)
-            write_json(partial / release.STATEMENT, statement)
-            write_atomically(partial / release.CARD, model_card(statement, description, usage))
-            for path in partial.rglob("*"):
-                path.chmod(0o755 if path.is_dir() else 0o644)
-                sync(path)
+            release.write_release(partial, export, self.statement())
             partial.rename(staged)
         hashes = read_json(staged / release.STATEMENT)["weights_sha256"]
         Ledger(self.proposal.options.ledger).seal(self.id, json.dumps(hashes, sort_keys=True))

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from hushtune.errors import OptionError, RunError
-from hushtune.files import read_json
+from hushtune.files import read_json, sync, write_atomically, write_json
 from hushtune.privacy.statement import Statement, problems
+from hushtune.runs.card import model_card
 
 FORMAT = 1
 STATEMENT = "privacy.json"
@@ -49,6 +52,19 @@ def read_description(folder: Path) -> dict[str, Any]:
     if not isinstance(description, dict) or description.get("format") != FORMAT:
         raise RunError(f"{folder / DESCRIPTION} has a format that this version can't read. Upgrade hushtune.")
     return description
+
+
+def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], statement: Statement) -> None:
+    """Fill an empty folder with the weights that ``export`` writes, their description, statement and card."""
+    description = {"format": FORMAT, "hushtune": version("hushtune"), **export(folder)}
+    usage = description.pop("usage", "")
+    write_json(folder / DESCRIPTION, description)
+    statement = statement | hash_files(folder)
+    write_json(folder / STATEMENT, statement)
+    write_atomically(folder / CARD, model_card(statement, description, usage))
+    for path in folder.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+        sync(path)
 
 
 def hash_files(folder: Path) -> dict[str, dict[str, str]]:
