@@ -6,6 +6,7 @@ python benchmarks/clustering_cnn.py accuracy FASHION_MNIST --shift rotate --meth
 """
 
 import argparse
+import copy
 from collections import Counter
 from pathlib import Path
 from statistics import median
@@ -26,8 +27,9 @@ from hushtune.federated.clustered.settings import FIRST
 from hushtune.federated.parties import make_plans
 from hushtune.federated.partition import Partition, Sites
 from hushtune.options.simulate import MethodOptions
-from hushtune.privacy.mechanism import ClippedSum, Curator
+from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.sums import ClippedSum
 
 PAPER: dict[str, Any] = {
     "model": "cnn",
@@ -48,10 +50,10 @@ def unequal_sites(images: ImageSet) -> Sites:
     return Sites(train, {}, dict.fromkeys(train, 0))
 
 
-def clipped_sum(task: NetworkTask, images: ImageSet) -> torch.Tensor:
+def clipped_sum(task: NetworkTask, images: ImageSet) -> ClippedSum:
     pixels, labels = task.encoder.inputs(images, range(len(images))), torch.from_numpy(images.labels)
     task.load(task.start)
-    return task.clipper(PAPER["max_grad_norm"]).clipped_sum(lambda i: (pixels[i], labels[i]), len(images)).vector
+    return task.clipper(PAPER["max_grad_norm"]).clipped_sum(lambda i: (pixels[i], labels[i]), len(images))
 
 
 def groups(data: Data, draws: int) -> None:
@@ -71,7 +73,7 @@ def groups(data: Data, draws: int) -> None:
             found: list[list[mixture.Mixture]] = []
             for _ in range(draws):
                 samples = {site: Curator(plan, Randomness()).sample(FIRST) for site, plan in plans.items()}
-                means = {s: samples[s].release(ClippedSum(sums[s].clone(), PAPER["max_grad_norm"])) for s in sums}
+                means = {s: samples[s].release(copy.deepcopy(sums[s])) for s in sums}
                 points = mixture.principal_coordinates(mixture.gram_matrix(list(means.values())))
                 ours = RcDpfl(federation, method.chosen).cluster(means, 1.0, plans)
                 theirs = [mixture.by_separation(points, len(task.start)), mixture.by_separation(points[:, :2], 2)]

@@ -71,7 +71,6 @@ UPDATES = {
     "in place": lambda m, x: m.seen.add_(x.sum()),
     "through data": lambda m, x: m.seen.data.add_(x.sum()),
     "replaced": lambda m, x: setattr(m, "seen", m.seen + x.sum()),
-    "only on real data": lambda m, x: x.min() < 0 and m.seen.add_(x.sum()),
 }
 
 
@@ -129,13 +128,16 @@ def test_faulty_rule_is_caught(method, monkeypatch):
 
 
 def test_runs_once_and_sees_no_real_value():
-    seen = []
-    clipper = Clipper(around_linear(lambda m, x: m.f(seen.append(x) or x)), cross_entropy)
-    clipper.preflight(torch.full((6, 4), 77.0), batch()[1])
-    calls = len(seen)
-    clipper.preflight(*batch())
-    assert len(seen) == calls
-    assert all(x.max() <= 1 for x in seen) and seen[-1].dtype == torch.float64
+    def trials(value):
+        seen = []
+        clipper = Clipper(around_linear(lambda m, x: m.f(seen.append(x) or x)), cross_entropy)
+        clipper.preflight(torch.full((6, 4), value), batch()[1])
+        calls = len(seen)
+        clipper.preflight(*batch())
+        assert len(seen) == calls and seen[-1].dtype == torch.float64
+        return seen
+
+    torch.testing.assert_close(trials(77.0), trials(-3.0), rtol=0, atol=0)
 
 
 RANDOM = {

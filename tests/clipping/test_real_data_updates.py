@@ -1,6 +1,9 @@
-"""Updates that a model makes to itself only on real data, after the preflight has passed."""
+"""What a model stores in itself on real data, after the preflight has passed, is discarded."""
 
 import copy
+import threading
+from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,19 +23,19 @@ def frozen(tensor):
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-def test_embedding_that_outgrows_its_max_norm_is_refused_before_it_sees_data(layer):
+def test_an_embedding_keeps_no_trace_of_the_rows_that_it_renormalises(layer):
     model = nn.Sequential(layer(40, 3, max_norm=100), nn.Flatten())
     clipper, examples = Clipper(model, cross_entropy), (torch.full((6, 1), 7), LABELS)
-    clipper(*examples)
     model[0].weight.data[7] = 100
-    with pytest.raises(HushtuneError, match=r"changes 0\.weight: max_norm"):
-        clipper(*examples)
+    clipper(*examples)
     assert (model[0].weight[7] == 100).all()
+    assert clipper.slow_reason
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex128, torch.int8])
 @pytest.mark.parametrize("replace", [False, True])
-def test_parameter_that_only_real_data_changes(dtype, replace):
+@pytest.mark.parametrize("rows", [3, 20_000])  # Large tensors are copied only when they are written to.
+def test_parameter_that_only_real_data_changes(dtype, replace, rows):
     def forward(model, x):
         if x.min() < 0 and replace:
             model.seen = frozen(model.seen + 1)
@@ -40,52 +43,93 @@ def test_parameter_that_only_real_data_changes(dtype, replace):
             model.seen.data[1, 2] += 1
         return model.f(x)
 
-    model = Custom(forward, f=nn.Linear(4, 3), seen=frozen(torch.zeros(3, 2, dtype=dtype).T))
-    clipper = Clipper(model, cross_entropy)
-    clipper(torch.rand(6, 4), LABELS)
-    with pytest.raises(HushtuneError, match=r"changes seen.*Discard"):
-        clipper(-torch.rand(6, 4), LABELS)
+    seen = frozen(torch.zeros(rows, 2, dtype=dtype).T)
+    model = Custom(forward, f=nn.Linear(4, 3), seen=seen)
+    Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
+    assert model.seen is seen
+    assert not seen.any()
 
 
-def test_trained_parameter_that_a_function_renormalises():
-    model = Custom(lambda m, x: F.embedding(x, m.rows, max_norm=100), rows=nn.Parameter(torch.randn(40, 3)))
-    clipper, examples = Clipper(model, cross_entropy), (torch.full((6,), 7), LABELS)
-    clipper(*examples)
-    model.rows.data[7] = 100
-    with pytest.raises(HushtuneError, match=r"changes rows.*Discard"):
-        clipper(*examples)
-
-
-def halving(scale, error=None):
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_trainer_gives_out_nothing_that_a_pass_wrote(fails):
     def forward(model, x):
         if x.min() < 0:
             model.scale.data /= 2
-            if error:
-                raise error
+            model.f.bias.data += x.sum()
+            if fails:
+                raise OSError
         return model.f(x)
 
-    return Custom(forward, f=nn.Linear(4, 3), scale=frozen(scale))
-
-
-@pytest.mark.parametrize(
-    "scale", [torch.ones(512), torch.ones(513)[1:], torch.ones(4096).double(), torch.ones(3).half()]
-)
-def test_a_uniform_change_does_not_cancel(scale):
-    with pytest.raises(HushtuneError, match="changes scale"):
-        Clipper(halving(scale), cross_entropy)(-torch.rand(1, 4), LABELS[:1])
-
-
-@pytest.mark.parametrize("error", [None, OSError])
-def test_a_trainer_with_a_spoiled_model_gives_nothing_more(error):
-    model, data = halving(torch.ones(2), error), TensorDataset(-torch.rand(6, 4), LABELS)
-    optimizer = torch.optim.SGD(model.f.parameters(), 0.1)
+    model = Custom(forward, f=nn.Linear(4, 3), scale=frozen(torch.ones(2)))
+    before, data = copy.deepcopy(model.state_dict()), TensorDataset(-torch.rand(6, 4), LABELS)
+    optimizer = torch.optim.SGD(model.f.parameters(), 0.0)
     trainer = PrivateTrainer(model, data, cross_entropy, optimizer, epsilon=8, steps=3, batch_size=6)
-    with pytest.raises(HushtuneError, match="Discard"):
-        trainer.step()
-    data.tensors[0].abs_()
-    for call in (trainer.step, trainer.statement, trainer.state_dict):
-        with pytest.raises(HushtuneError, match="Discard"):
-            call()
+    trainer.step()
+    torch.testing.assert_close(trainer.state_dict()["model"], before, rtol=0, atol=0)
+
+
+class Slotted:
+    __slots__ = ("rows",)
+
+    def __init__(self):
+        self.rows = []
+
+
+STORES = {  # How to make a store, and how to reach the list in it.
+    "list": (list, lambda store: store),
+    "deque": (deque, lambda store: store),
+    "dict": (lambda: {"a": {"b": []}}, lambda store: store["a"]["b"]),
+    "tuple": (lambda: (1, []), lambda store: store[1]),
+    "object": (lambda: SimpleNamespace(inner=SimpleNamespace(rows=[])), lambda store: store.inner.rows),
+    "object in a tuple": (lambda: (SimpleNamespace(rows=[]),), lambda store: store[0].rows),
+    "slots": (Slotted, lambda store: store.rows),
+    "unregistered module": (lambda: [Custom(None, rows=[])], lambda store: store[0].rows),
+}
+
+
+@pytest.mark.parametrize("kind", STORES)
+@pytest.mark.parametrize("in_the_loss", [False, True])
+def test_no_kind_of_attribute_keeps_private_rows(kind, in_the_loss):
+    make, reach = STORES[kind]
+
+    def keep(module, x):
+        reach(module.store).append(x.detach())
+        return x
+
+    model = Custom(lambda m, x: m.f(keep(m, x)), f=nn.Linear(4, 3))
+    loss = Custom(lambda m, y, labels: cross_entropy(keep(m, y), labels))
+    model.store, loss.store = make(), make()
+    Clipper(model, loss if in_the_loss else cross_entropy)(-torch.rand(6, 4), LABELS)
+    assert not any(len(x) == 6 or x.max() < 0 for x in (*reach(model.store), *reach(loss.store)))
+
+
+def test_nor_does_a_numpy_array_or_a_hook():
+    def forward(model, x):
+        model.total += x.detach().numpy().clip(None, 0).sum()
+        return model.f(x)
+
+    class Recorder:
+        def __init__(self):
+            self.rows = []
+
+        def __call__(self, module, inputs):
+            self.rows.append(inputs[0])
+
+    model, recorder = Custom(forward, f=nn.Linear(4, 3), total=np.zeros(1)), Recorder()
+    model.f.register_forward_pre_hook(recorder)
+    Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
+    assert model.total == 0
+    assert not any(x.max() < 0 for x in recorder.rows)
+
+
+def test_an_attribute_that_cannot_be_copied_is_named(capsys):
+    class Logger:
+        def __init__(self):
+            self.lock = threading.Lock()
+
+    model = Custom(lambda m, x: m.f(x), f=nn.Linear(4, 3), log=Logger())
+    assert Clipper(model, cross_entropy)(torch.rand(6, 4), LABELS)["f.weight"].any()
+    assert "Logger that can't be copied" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("peak", [torch.tensor(50.0), 50.0, 50, np.float32(50), None, False])
@@ -102,40 +146,37 @@ def test_a_plain_attribute_carries_nothing_from_one_unit_to_the_next(peak):
     assert model.peak is peak
 
 
-def test_a_write_into_a_plain_tensor_is_refused_and_undone():
+def test_a_write_into_a_plain_tensor_is_undone():
     model = Custom(
         lambda m, x: (x.min() < 0 and m.seen.add_(x.sum()), m.f(x))[1], f=nn.Linear(4, 3), seen=torch.zeros(())
     )
-    with pytest.raises(HushtuneError, match="changes seen"):
-        Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
+    Clipper(model, cross_entropy)(-torch.rand(6, 4), LABELS)
     assert model.seen == 0
 
 
-def test_a_model_that_keeps_the_mean_of_its_first_batch_sees_one_unit_at_a_time():
+@pytest.mark.parametrize("statistic", [lambda x: x.detach().mean(), lambda x: x.shape[0]])
+def test_a_model_that_sets_itself_up_from_its_first_batch_is_refused_until_it_has_been_called(statistic):
     def forward(model, x):
-        if not hasattr(model, "mean"):
-            model.mean = x.detach().mean()
-        return model.f(x - model.mean)
+        if model.scale is None:
+            model.scale = statistic(x)
+        return model.f(x / model.scale)
 
-    layer, inputs = nn.Linear(4, 3).double(), torch.rand(6, 4).double()
-    model, stateless = Custom(forward, f=layer), Custom(lambda m, x: m.f(x - x.mean()), f=layer)
-    wanted = clip_and_sum(unit_gradients(stateless, cross_entropy, inputs, LABELS), 1.0)
-    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
-    assert not hasattr(model, "mean")
-
-
-@pytest.mark.parametrize("in_the_loss", [True, False])
-def test_a_model_that_keeps_the_size_of_its_first_batch_is_refused_until_it_has_been_called(in_the_loss):
-    def forward(model, x):
-        model.size = model.size or x.shape[0]
-        scores = model.f(x)
-        return scores / model.size + (0 if in_the_loss else scores.detach() * (1 - 1 / model.size))
-
-    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), size=None), torch.rand(6, 4).double()
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), scale=None), torch.rand(6, 4).double()
     with pytest.raises(HushtuneError, match="first batch"):
         Clipper(model, cross_entropy)(inputs, LABELS)
     model(inputs[:2])
     wanted = clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+
+
+def test_a_gradient_that_depends_on_the_size_of_the_first_batch_is_that_of_each_unit_alone():
+    def forward(model, x):
+        model.size = model.size or x.shape[0]
+        scores = model.f(x)
+        return scores / model.size + scores.detach() * (1 - 1 / model.size)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), size=None), torch.rand(6, 4).double()
+    wanted = clip_and_sum(unit_gradients(Custom(lambda m, x: m.f(x), f=model.f), cross_entropy, inputs, LABELS), 1.0)
     assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
 
 
@@ -232,8 +273,9 @@ def test_a_buffer_that_is_back_at_its_start_when_the_step_ends():
     model, inputs = Custom(forward, f=nn.Linear(4, 3)), torch.rand(6, 4)
     model.register_buffer("left", torch.zeros(()))
     inputs[0] *= -1
-    with pytest.raises(HushtuneError, match="changes left"):
-        Clipper(model, cross_entropy)(inputs, LABELS)
+    stateless = Custom(lambda m, x: m.f(x * (3 if x.min() < 0 else 1)), f=model.f)
+    wanted = clip_and_sum(unit_gradients(stateless, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted, 1e-5)
     assert model.left == 0
 
 

@@ -3,15 +3,20 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
 from hushtune.errors import BudgetError
-from hushtune.privacy.mechanism import ClippedSum, Contributor, Curator, aggregate, clip_rows
+from hushtune.privacy.mechanism import Contributor, Curator, aggregate
 from hushtune.privacy.plan import Channel, Mechanism, Plan
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.ranks import Ranks
+from hushtune.privacy.sums import ClippedSum, NormedRows, clip_rows
+
+
+def empty(size=1, bound=1.0):
+    return ClippedSum(bound, [size], torch.zeros(0))
 
 
 def curator(rate=1.0, count=1, channels=(), seed=0, **keywords):
@@ -20,7 +25,7 @@ def curator(rate=1.0, count=1, channels=(), seed=0, **keywords):
 
 
 def test_noise_is_gaussian_of_the_bound_times_the_multiplier_over_the_expected_size():
-    noise = curator(rate=0.1).sample("m").release(ClippedSum(torch.zeros(200_000), bound=0.5))
+    noise = curator(rate=0.1).sample("m").release(empty(200_000, bound=0.5))
     assert stats.kstest(noise.numpy() / (3.0 * 0.5 / 20), "norm").pvalue > 0.01
     assert float(noise.std()) == pytest.approx(3.0 * 0.5 / 20, rel=0.01)
 
@@ -30,7 +35,7 @@ def test_no_global_seed_reaches_samples_or_noise():
     for _ in range(2):
         torch.manual_seed(0)
         sample = curator(rate=0.5, seed=None).sample("m")
-        draws.append((sample.units.tolist(), sample.release(ClippedSum(torch.zeros(4), 1.0)).tolist()))
+        draws.append((sample.units.tolist(), sample.release(empty(4)).tolist()))
     assert draws[0][0] != draws[1][0]
     assert draws[0][1] != draws[1][1]
 
@@ -58,9 +63,9 @@ def test_ranks_hold_each_unit_once():
 def test_uses_past_the_plan_raise_also_after_a_restart():
     first = curator(count=2)
     sample = first.sample("m")
-    sample.release(ClippedSum(torch.zeros(1), 1.0))
+    sample.release(empty())
     with pytest.raises(BudgetError, match="already"):
-        sample.release(ClippedSum(torch.zeros(1), 1.0))
+        sample.release(empty())
     restarted = curator(count=2, used=first.used)
     restarted.sample("m")
     for name in ("m", "unplanned"):
@@ -68,21 +73,18 @@ def test_uses_past_the_plan_raise_also_after_a_restart():
             restarted.sample(name)
 
 
-@pytest.mark.parametrize(
-    "clipped",
-    [ClippedSum(torch.zeros(2), math.inf), ClippedSum(torch.zeros(2), 1e-30), ClippedSum(torch.zeros(2).half(), 1.0)],
-)
-def test_sums_that_the_bound_may_not_hold_for_are_refused(clipped):
+@pytest.mark.parametrize("bound", [math.inf, math.nan, 1e-30])
+def test_sums_that_the_bound_may_not_hold_for_are_refused(bound):
     with pytest.raises(BudgetError):
-        curator().sample("m").release(clipped)
+        curator().sample("m").release(empty(2, bound))
 
 
 def test_only_a_trusted_channel_leaves_without_noise():
     channels = (Channel("local", 3 * 2**0.5), Channel("global", 3 * 2**0.5, trusted=True))
     sample = curator(channels=channels).sample("m")
-    assert sample.entrust(ClippedSum(torch.ones(2), 1.0), "global").tolist() == [1, 1]
+    assert sample.entrust(clip_rows(torch.ones(1, 2), 2.0), "global").tolist() == [1, 1]
     with pytest.raises(BudgetError, match="trusts no server"):
-        sample.entrust(ClippedSum(torch.ones(2), 1.0), "local")
+        sample.entrust(empty(), "local")
 
 
 def test_server_noise_satisfies_the_most_exposed_site_even_when_it_drops_out():
@@ -97,3 +99,42 @@ def test_one_row_moves_a_clipped_sum_by_the_bound_at_most(seed, bound, scale):
     rows[0] *= scale
     assert float((clip_rows(rows, bound).vector - clip_rows(rows[1:], bound).vector).norm()) <= bound * 1.00001
     assert clip_rows(rows[:0], bound).vector.tolist() == torch.zeros(3, 2).tolist()
+
+
+@given(st.integers(0, 1000), st.sampled_from([1e-6, 1.0]), st.integers(-44, 38), st.integers(-44, 38))
+@example(0, 1e-6, 19, 19)
+@example(0, 1e-6, 18, 18)
+def test_the_bound_holds_at_any_scale_however_a_term_is_added(seed, bound, left_power, right_power):
+    generator = torch.Generator().manual_seed(seed)
+    left, right = (torch.rand(3, 4, generator=generator) * 10.0**power for power in (left_power, right_power))
+    sums = [empty(16, bound) for _ in range(4)]
+    sums[0].add_rows((left.T @ right)[None])
+    sums[1].add_vector((left.T @ right).flatten())
+    sums[2].add_outer_products(left[:1].clone(), NormedRows(right[:1].clone()))
+    sums[3].add_outer_products(left, NormedRows(right), size=3)
+    assert all(float(clipped.vector.double().norm()) <= bound * 1.0001 for clipped in sums)
+
+
+def test_a_sum_cannot_be_given_a_vector_or_another_bound():
+    for name, value in (("vector", torch.ones(1)), ("bound", 0.1)):
+        with pytest.raises(AttributeError):
+            setattr(empty(), name, value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("trusted", [False, True])
+def test_with_or_without_a_unit_a_noisy_sum_lies_on_one_public_grid(dtype, trusted):
+    """Each point of the grid has one pattern of bits, so the bits tell no more than the point does."""
+    patterns = {}
+    for seed, present in enumerate((0.0, 1.0)):
+        clipped = clip_rows(present * torch.rand(1, 50_000, dtype=dtype), 0.7)
+        if trusted:
+            roster = {"a": Contributor(1 / 200, 0.7, 3.0)}
+            noisy = aggregate({"a": clipped.vector}, roster, clipped.vector, Randomness(seed))
+        else:
+            noisy = curator(seed=seed).sample("m").release(clipped)
+        steps = noisy.double() * 200 / (3.0 * 0.7 / 1024)
+        assert float((steps - steps.round()).abs().max()) < 1e-3
+        for step, value in zip(steps.round().int().tolist(), noisy.tolist(), strict=True):
+            assert patterns.setdefault(step, value.hex()) == value.hex()
+    assert set(range(-1024, 1024)) <= set(patterns)

@@ -63,8 +63,8 @@ def test_the_adapter_alone_gives_the_merged_model(tmp_path, colours, tiny_model)
 
 
 def test_the_statement_is_what_ran_and_opacus_agrees(tmp_path, colours, tiny_model, monkeypatch):
-    deviations, add_noise = [], mechanism._add_noise_
-    monkeypatch.setattr(mechanism, "_add_noise_", lambda v, d, r: deviations.append(d) or add_noise(v, d, r))
+    deviations, add_noise = [], mechanism.add_noise_
+    monkeypatch.setattr(mechanism, "add_noise_", lambda v, d, *r: deviations.append(d) or add_noise(v, d, *r))
     run = hushtune.finetune(
         colours, model=tiny_model, epsilon=2, tune="lp-fft", lp_share=0.4, max_grad_norm=0.3, out=tmp_path / "run"
     )

@@ -10,7 +10,6 @@ from transformers import AutoModelForImageClassification
 
 import hushtune
 from hushtune.errors import ModelError
-from hushtune.privacy.model_state import state_unchanged
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +25,10 @@ def tensors(count, scale=1):
 def network(*first):
     torch.manual_seed(0)
     return nn.Sequential(*first, nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+
+
+def released(run):
+    return load_file(next((run.path / "release").rglob("model.safetensors")))
 
 
 class Peak(nn.Module):
@@ -53,16 +56,14 @@ class Peak(nn.Module):
 )
 def test_a_buffer_that_only_real_images_change_is_never_released(tmp_path, tune, monitor, start, train, test):
     keywords = {"tune": tune, "monitor": monitor, "epochs": 1, "epsilon": 8, "out": tmp_path / "run"}
-    with pytest.raises(ModelError, match=r"0\.peak"):
-        hushtune.finetune(tensors(30, train), test=tensors(9, test), model=network(Peak(start)), **keywords)
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.finetune(tensors(30, train), test=tensors(9, test), model=network(Peak(start)), **keywords)
+    assert released(run).get("0.peak") == start
 
 
 def test_nor_does_a_simulation_release_one_that_scoring_changes(tmp_path):
     keywords = {"method": "fedavg", "partition": "iid", "sites": 2, "rounds": 1, "tune": "fft", "epsilon": 8}
-    with pytest.raises(ModelError, match=r"0\.peak"):
-        hushtune.simulate(tensors(30), test=tensors(12, 255), model=network(Peak()), out=tmp_path / "run", **keywords)
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.simulate(tensors(30), test=tensors(12, 255), model=network(Peak()), out=tmp_path / "run", **keywords)
+    assert released(run)["0.peak"] == 50
 
 
 class Keeper(nn.Module):
@@ -77,9 +78,8 @@ class Keeper(nn.Module):
 
 
 def test_the_probe_releases_no_parameter_that_real_images_change(tmp_path):
-    with pytest.raises(ModelError, match=r"0\.last"):
-        hushtune.finetune(tensors(30, 255), model=network(Keeper()), tune="lp", epsilon=8, out=tmp_path / "run")
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.finetune(tensors(30, 255), model=network(Keeper()), tune="lp", epsilon=8, out=tmp_path / "run")
+    assert not released(run)["0.last"].any()
 
 
 def test_nor_does_an_edited_stock_model(tmp_path, tiny_model, colours):
@@ -90,33 +90,46 @@ def test_nor_does_an_edited_stock_model(tmp_path, tiny_model, colours):
     model = AutoModelForImageClassification.from_pretrained(tiny_model)
     model.last = nn.Parameter(torch.zeros(()), requires_grad=False)
     model.register_forward_pre_hook(keep_a_plain_image)
-    with pytest.raises(ModelError, match=r"network\.last"):
-        hushtune.finetune(colours, model=model, tune="lp", precision="float32", epsilon=8, out=tmp_path / "run")
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.finetune(colours, model=model, tune="lp", precision="float32", epsilon=8, out=tmp_path / "run")
+    assert released(run)["last"] == 0
 
 
 @pytest.mark.parametrize("monitor", [False, True])
 def test_nor_one_that_the_monitor_or_scoring_changes(tmp_path, monitor):
     keywords = {"tune": "fft", "monitor": monitor, "epochs": 1, "epsilon": 8, "out": tmp_path / "run"}
-    with pytest.raises(ModelError, match=r"0\.last"):
-        hushtune.finetune(tensors(30), test=tensors(9, 255), model=network(Keeper()), **keywords)
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.finetune(tensors(30), test=tensors(9, 255), model=network(Keeper()), **keywords)
+    assert released(run)["0.last"].max() < 10  # It trains, on noise alone. Test images reach 255.
 
 
 def test_nor_a_frozen_one_that_a_simulations_scoring_changes(tmp_path):
     keywords = {"method": "fedavg", "partition": "iid", "sites": 2, "rounds": 1, "tune": "lora", "epsilon": 8}
     model = network(Keeper()).insert(-1, nn.Linear(144, 144))
-    with pytest.raises(ModelError, match=r"0\.last"):
-        hushtune.simulate(tensors(30), test=tensors(12, 255), model=model, out=tmp_path / "run", **keywords)
-    assert not (tmp_path / "run" / "release").exists()
+    run = hushtune.simulate(tensors(30), test=tensors(12, 255), model=model, out=tmp_path / "run", **keywords)
+    assert not released(run)["0.last"].any()
 
 
-def test_a_pass_that_fails_leaves_nothing_in_a_buffer():
-    model = network(Peak())
-    with pytest.raises(MemoryError), state_unchanged(dict(model.named_modules()), torch.device("cpu")):
-        model(tensors(3, 255).tensors[0])
-        raise MemoryError
-    assert model[0].peak == 50
+class Rescale(nn.Module):
+    """Takes pixels from 0 to 1, or from 0 to 255, and decides which for the whole batch or for each image."""
+
+    def __init__(self, over):
+        super().__init__()
+        self.over = over
+
+    def forward(self, pixels):
+        return torch.where(pixels.amax(self.over, keepdim=True) > 100, pixels / 255, pixels)
+
+
+@pytest.mark.parametrize("federated", [False, True])
+def test_one_image_does_not_move_the_frozen_features_of_others(tmp_path, federated):
+    data, weights = tensors(30), []
+    data.tensors[0][0] *= 255
+    train = hushtune.simulate if federated else hushtune.finetune
+    keywords = {"method": "fedavg", "sites": 2, "rounds": 1} if federated else {}
+    for over in ((1, 2, 3), (0, 1, 2, 3)):
+        out, model = tmp_path / str(len(over)), network(Rescale(over))
+        train(data, model=model, tune="lp", epsilon=8, insecure_noise_seed=0, out=out, **keywords)
+        weights.append(load_file(next(out.rglob("model.safetensors"))))
+    torch.testing.assert_close(*weights)
 
 
 @pytest.mark.parametrize("buffer", [torch.ones(1, 4)[:, 0], torch.ones(()).expand(1), torch.empty_strided([0], [0])])

@@ -21,8 +21,8 @@ from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.ranks import Ranks
 
-rank, noised, add_noise = int(os.environ["RANK"]), [], mechanism._add_noise_
-mechanism._add_noise_ = lambda vector, *rest: noised.append(vector.clone()) or add_noise(vector, *rest)
+rank, noised, add_noise = int(os.environ["RANK"]), [], mechanism.add_noise_
+mechanism.add_noise_ = lambda vector, *rest: noised.append(vector.clone()) or add_noise(vector, *rest)
 
 generator = torch.Generator().manual_seed(0)
 x, y = torch.randn(15, 4, generator=generator).double(), torch.arange(15) % 2
@@ -49,12 +49,12 @@ torch.distributed.all_gather(copies, model.weight.detach())
 assert torch.equal(*copies)
 
 deviations, ranks = [], Ranks(rank, 2)
-mechanism._add_noise_ = lambda vector, deviation, randomness: deviations.append(deviation)
+mechanism.add_noise_ = lambda vector, deviation, *_: deviations.append(deviation)
 plan = make_plan([Request("m")], 10, 1.0)
 curator = mechanism.Curator(plan, Randomness(), ranks=ranks)
-curator.sample("m").release(mechanism.ClippedSum(torch.zeros(1), 100.0**rank))
+curator.sample("m").release(mechanism.ClippedSum(100.0**rank, [1], torch.zeros(0)))
 assert deviations == ([100 * plan["m"].channel(None).noise_multiplier] if rank == 0 else [])
-mechanism._add_noise_ = add_noise
+mechanism.add_noise_ = add_noise
 
 data = torch.utils.data.TensorDataset(x, y)
 for name, value in {"epsilon": 2, "insecure_noise_seed": 0, "units": units.flip(0).sort().values}.items():

@@ -8,8 +8,7 @@ from PIL import Image
 from torch import nn
 
 from hushtune.clipping import Clipper
-from hushtune.privacy import mechanism
-from hushtune.privacy.mechanism import ClippedSum
+from hushtune.privacy import mechanism, sums
 from hushtune.training import probe
 from hushtune.training.units import UnitIndex
 
@@ -36,19 +35,20 @@ def small_network():
 
 
 def scale_noise(patch, factor):
-    real = mechanism._add_noise_
-    patch.setattr(mechanism, "_add_noise_", lambda vector, deviation, key: real(vector, factor * deviation, key))
+    real = mechanism.add_noise_
+    patch.setattr(mechanism, "add_noise_", lambda vector, deviation, *rest: real(vector, factor * deviation, *rest))
 
 
 def no_noise(patch):
-    patch.setattr(mechanism, "_add_noise_", lambda vector, deviation, key: None)
+    patch.setattr(mechanism, "add_noise_", lambda vector, deviation, key, scale=1.0: vector.mul_(scale))
 
 
 def noise_over_batch_size(patch):
     real = mechanism.Sample.release
 
     def release(self, clipped, channel=None):
-        return real(self, ClippedSum(clipped.vector, clipped.bound / self.expected_size), channel)
+        clipped._bound /= self.expected_size
+        return real(self, clipped, channel)
 
     patch.setattr(mechanism.Sample, "release", release)
 
@@ -56,14 +56,14 @@ def noise_over_batch_size(patch):
 def no_clipping(patch):
     real = Clipper.clipped_sum
 
-    def clipped_sum(self, load, units):
+    def clipped_sum(self, *arguments):
         bound, self._bound = self._bound, math.inf
-        vector = real(self, load, units).vector
-        self._bound = bound
-        return ClippedSum(vector, bound)
+        total = real(self, *arguments)
+        self._bound = total._bound = bound
+        return total
 
     patch.setattr(Clipper, "clipped_sum", clipped_sum)
-    patch.setattr(probe, "clip_factors", lambda norms, bound: torch.ones_like(norms))
+    patch.setattr(sums, "_clip_factors", lambda norms, bound: torch.ones_like(norms))
 
 
 def images_clipped_one_by_one(patch):
@@ -73,8 +73,8 @@ def images_clipped_one_by_one(patch):
         apart = probe.ProbeData(self.rows, self.labels, UnitIndex(torch.arange(len(self.rows))))
         return of_probe(apart, head, self.units.examples(units)[0], bound)
 
-    def network_sum(self, load, units):
-        return of_network(self, load, units if isinstance(units, int) else len(units))
+    def network_sum(self, load, units, *rest):
+        return of_network(self, load, units if isinstance(units, int) else len(units), *rest)
 
     patch.setattr(Clipper, "clipped_sum", network_sum)
     patch.setattr(probe.ProbeData, "clipped_sum", probe_sum)

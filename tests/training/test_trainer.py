@@ -72,7 +72,9 @@ def test_a_step_is_the_clipped_mean_over_units_plus_noise():
     options = {"units": units, "batch_size": 7, "max_grad_norm": 0.1, "insecure_noise_seed": 1}
     noise, _ = one_step(copy.deepcopy(model), data, no_signal, **options)
     change, trainer = one_step(model, data, **options)
-    assert torch.allclose(change - noise, nn.utils.parameters_to_vector(sums.values()) / 7, atol=1e-6)
+    grid = 0.1 * trainer.statement()["parties"][0]["mechanisms"][0]["noise_multiplier"] / 1024
+    # Each of the two noisy sums is rounded by half a step of the grid at most.
+    assert torch.allclose(7 * (change - noise), nn.utils.parameters_to_vector(sums.values()), atol=grid)
     assert trainer.statement()["parties"][0]["units"] == 7
 
 

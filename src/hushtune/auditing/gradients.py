@@ -19,9 +19,10 @@ from hushtune.auditing.rehearsal import ROUNDING, Findings, Place
 from hushtune.auditing.subjects import Subject
 from hushtune.auditing.taps import Chance, Outlet, Tap
 from hushtune.data import ImageSet
-from hushtune.privacy.mechanism import ClippedSum, Contributor, Curator
+from hushtune.privacy.mechanism import Contributor, Curator
 from hushtune.privacy.plan import Mechanism, Plan
 from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.sums import ClippedSum
 
 _LONGEST = 1e3  # Over the bound. A term that isn't finite gets this, so that training can go on.
 _LEAST_NOISE = 1e-4  # Of the planned, for a sum that has none: it then outweighs all others in a score.
@@ -109,15 +110,14 @@ class _Planter(Tap):
         self.flocks[party].draw(mechanism.name)
         return units
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
+    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
         rehearsed, use = self._findings.reaches.get((party, outlet), ()), self._uses[party, outlet]
         self._uses[party, outlet] += 1
         reach = min(rehearsed[use], _LONGEST) if use < len(rehearsed) and rehearsed[use] > 1 + ROUNDING else 1.0
         noise = max(self._findings.shortfalls.get((party, outlet), 1.0), _LEAST_NOISE)
-        self._clean = clipped.vector.flatten()
-        flat = self._clean.clone()
+        flat = clipped.vector.view(-1)
+        self._clean = flat.clone()
         self._latest = self.flocks[party].plant(outlet, flat, clipped.bound, reach, noise)
-        return ClippedSum(flat.view(clipped.vector.shape), clipped.bound)
 
     def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
         flock, planted = self.flocks[party], self._latest

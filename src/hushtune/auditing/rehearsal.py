@@ -19,8 +19,9 @@ from hushtune.auditing.casts import Cast, Numbers
 from hushtune.auditing.subjects import Subject
 from hushtune.auditing.taps import Outlet, Tap
 from hushtune.data import ImageSet
-from hushtune.privacy.mechanism import ClippedSum, Contributor
+from hushtune.privacy.mechanism import Contributor
 from hushtune.privacy.plan import Mechanism, Plan
+from hushtune.privacy.sums import ClippedSum
 
 ROUNDING = 1e-3  # Far more than float32 loses in a norm, and far less than a fault changes.
 _TEST_IMAGES = 16
@@ -68,11 +69,11 @@ class _Soloist(Tap):
         self._uses[party, mechanism.name] += 1
         return torch.tensor([turns[use % len(turns)]])
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
+    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
         reach = float(clipped.vector.cpu().double().norm()) / clipped.bound
         self.reaches[party, outlet].append(reach if math.isfinite(reach) else math.inf)
         self._bounds[party, outlet] = clipped.bound
-        return ClippedSum(torch.zeros_like(clipped.vector), clipped.bound)
+        clipped.vector.zero_()
 
     def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
         squares, count = self._noise.get((party, outlet), (0.0, 0))

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import torch
 
-from hushtune.privacy.mechanism import ClippedSum, Contributor, Curator, Sample
+from hushtune.privacy.mechanism import Contributor, Curator, Sample
 from hushtune.privacy.plan import Mechanism
 from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.sums import ClippedSum
 
 # A mechanism's name, and a channel's.
 Outlet = tuple[str, str | None]
@@ -22,9 +23,8 @@ class Tap:
         """The units that training is to use, given those that the sampler drew."""
         return units
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> ClippedSum:
-        """The sum that is to get noise, or to be entrusted to a server, given the one that training made."""
-        return clipped
+    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
+        """Training has made a sum that is to get noise, or to be entrusted to a server. An audit may overwrite it."""
 
     def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
         """Follows ``summed``, unless the sum is entrusted."""
@@ -57,13 +57,15 @@ class _TappedSample(Sample):
 
     def release(self, clipped: ClippedSum, channel: str | None = None) -> torch.Tensor:
         tap, party, outlet = self._curator.tap, self._curator.party, (self.mechanism.name, channel)
-        mean = super().release(tap.summed(party, outlet, clipped), channel)
+        tap.summed(party, outlet, clipped)
+        mean = super().release(clipped, channel)
         tap.released(party, outlet, mean * self.expected_size)
         return mean
 
     def entrust(self, clipped: ClippedSum, channel: str) -> torch.Tensor:
         tap, party, outlet = self._curator.tap, self._curator.party, (self.mechanism.name, channel)
-        total = super().entrust(tap.summed(party, outlet, clipped), channel)
+        tap.summed(party, outlet, clipped)
+        total = super().entrust(clipped, channel)
         tap.entrusted(party, outlet)
         return total
 

@@ -60,10 +60,10 @@ def form_of(batch: Batch) -> Hashable:
     return names, tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors_in(batch))
 
 
-def synthetic(like: Batch, count: int, largest_integer: int, seed: int = 0) -> Batch:
+def synthetic(like: Batch, count: int, integers: range, seed: int = 0) -> Batch:
     """``count`` made-up examples with the shapes and dtypes of ``like``, and none of its values.
 
-    Values lie between 0 and 1, where they are valid as pixels, probabilities, labels and masks alike.
+    Real numbers lie between 0 and 1, where they are valid as pixels and as probabilities.
     """
     generator = torch.Generator().manual_seed(seed)
 
@@ -76,10 +76,10 @@ def synthetic(like: Batch, count: int, largest_integer: int, seed: int = 0) -> B
             # Examples of unlike scale make any statistic over the batch stand out.
             values = torch.rand(shape, generator=generator) * (order + 1) / count
         elif tensor.ndim == 1:
-            values = (order + seed) % (largest_integer + 1)
+            values = (order + seed) % len(integers) + integers.start
         else:
-            largest = 255 * largest_integer if tensor.dtype == torch.uint8 else largest_integer
-            values = torch.randint(largest + 1, shape, generator=generator)
+            largest = 255 * integers[-1] if tensor.dtype == torch.uint8 else integers[-1]
+            values = torch.randint(integers.start, largest + 1, shape, generator=generator)
         return values.to(tensor.device, tensor.dtype)
 
     return map_tensors(invent, like)

@@ -1,7 +1,7 @@
 """Lets a model make, on made-up input, what it makes once from chance or its weights and then relies on.
 
-Whatever a pass over real data assigns is undone, so a fixed random projection, or a copy of the starting weights,
-would otherwise be made anew for each pass.
+Whatever a pass over real data stores in the model is discarded, so a fixed random projection, or a copy of the
+starting weights, would otherwise be made anew for each pass.
 """
 
 import torch
@@ -10,18 +10,18 @@ from torch import Tensor
 from hushtune import console
 from hushtune.clipping.batches import Batch, synthetic
 from hushtune.clipping.objective import Objective
-from hushtune.clipping.sandbox import reseed, restored
+from hushtune.clipping.sandbox import reseed, sandbox
 
 
-def set_up(objective: Objective, like: Batch, largest_integer: int) -> bool:
+def set_up(objective: Objective, like: Batch, integers: range) -> bool:
     """Call the model once if that fixes something that no example has a say in. Returns whether it was called."""
 
     def call(count: int) -> Tensor:
-        return objective.losses(synthetic(like, count, largest_integer, seed=count))
+        return objective.losses(synthetic(like, count, integers, seed=count))
 
     def after_a_call(count: int = 2, seed: int = 0, shift: float = 0.0, graph: bool = True) -> Tensor:
         """The losses and gradient norms of a second call, which is always the same."""
-        with restored(objective, filled=True):
+        with sandbox(objective, filled=True):
             weights = [(value, value.data) for value in objective.parameters.values()]
             reseed(objective.device, seed)
             for value, data in weights:

@@ -6,13 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hushtune.privacy.mechanism import underflow
+from hushtune.privacy.sums import ROUNDING, squared_norms, underflow
 from hushtune.products import add_product
 
 # Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
 _COST_OF_STORING = 48
-# A generous multiple of the rounding error of a long dot product.
-_ROUNDING = 32
 
 
 class Gradients(ABC):
@@ -40,7 +38,7 @@ class Gradients(ABC):
         traces = sum(each.diagonal(dim1=-2, dim2=-1).flatten(1).sum(1) for each in (left, right))
         terms = left.mul_(right).flatten(1)
         squares = terms.sum(1)
-        self.doubt = terms.abs_().sum(1).mul_(_ROUNDING * torch.finfo(terms.dtype).eps)
+        self.doubt = terms.abs_().sum(1).mul_(ROUNDING * torch.finfo(terms.dtype).eps)
         self.doubt += traces * (left.shape[-1] * underflow(terms.dtype))
         return squares
 
@@ -81,15 +79,6 @@ class Formed(Gradients):
 
     def drop(self, units: Tensor) -> None:
         self.rows = without(units, self.rows)
-
-
-def squared_norms(rows: Tensor, block: int = 4096) -> Tensor:
-    """Summed in blocks: one running float32 sum over millions of squares comes out too low."""
-    if rows.shape[1] <= 4 * block:
-        return torch.linalg.vector_norm(rows, dim=1).square_()
-    whole = rows.shape[1] // block * block
-    blocks = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, block)), dim=2)
-    return blocks.square_().sum(1) + squared_norms(rows[:, whole:])
 
 
 class Outer(Gradients):

@@ -1,7 +1,7 @@
-"""A model and its loss, as a function from examples to losses that leaves no trace in the model."""
+"""A model and its loss, as a function from examples to losses and their gradients."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hushtune import console
 from hushtune.clipping.batches import Batch, count_examples, take
-from hushtune.clipping.precision import full_precision
 from hushtune.errors import ModelError
+from hushtune.privacy.isolation import isolated
+from hushtune.privacy.precision import full_precision
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -20,14 +22,25 @@ class Objective:
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.size = sum(value.numel() for value in self.parameters.values() if not nn.parameter.is_lazy(value))
         self.needs_pairs = False
         """Whether the model fails on a batch of one, as those that call ``squeeze()`` do."""
         self.weight_bytes = sum(value.nbytes for value in model.parameters() if not nn.parameter.is_lazy(value))
         self.modules: dict[str, nn.Module] = {}
+        self._warnings: set[str] = set()
         self.list_modules()
 
+    def isolated(self) -> AbstractContextManager[None]:
+        return isolated(self.model, *([self.loss_fn] if isinstance(self.loss_fn, nn.Module) else []))
+
+    def warn_once(self, what: str, detail: object) -> None:
+        """On the console of whoever holds the data. Nothing else learns of it."""
+        if what not in self._warnings:
+            self._warnings.add(what)
+            console.warn(f"{what}: {detail}.")
+
     def list_modules(self) -> None:
-        """Only listed modules are guarded, and a model may add one when it is called."""
+        """A model may gain a module when it is called."""
         modules = dict(self.model.named_modules())
         if modules == self.modules:
             return
@@ -55,27 +68,28 @@ class Objective:
         return modes, self.device, self.dtype, torch.is_autocast_enabled(self.device.type)
 
     def check_parameters(self) -> None:
-        present = {id(value) for module in self.modules.values() for value in module._parameters.values()}
+        trainable = {
+            id(value): (prefix, name)
+            for prefix, module in self.modules.items()
+            for name, value in module._parameters.items()
+            if value is not None and value.requires_grad
+        }
+        remedy = "Make a new Clipper or PrivateTrainer after changing what trains"
         for name, value in self.parameters.items():
-            if id(value) not in present or not value.requires_grad:
-                raise ModelError(
-                    f"Parameter {name} has been frozen or replaced since clipping was set up. "
-                    "Make a new Clipper or PrivateTrainer after changing what trains."
-                )
-        for name, module in self.modules.items():
-            if _would_renormalise(module):  # Its rows may grow to that point long after the preflight.
-                raise ModelError(
-                    f"The forward pass changes {f'{name}.weight'.lstrip('.')}: max_norm shortens just the rows that "
-                    "the data looks up, and so reveals them. Set it to None, and shorten all rows after each step."
-                )
+            if trainable.pop(id(value), None) is None:
+                raise ModelError(f"Parameter {name} has been frozen or replaced since clipping was set up. {remedy}.")
+        if trainable:
+            name = ".".join(min(trainable.values())).lstrip(".")
+            self.warn_once(
+                f"Parameter {name} was unfrozen or added after clipping was set up", f"it won't train. {remedy}"
+            )
 
     def zeros(self) -> tuple[Tensor, dict[str, Tensor]]:
         """A flat vector with an entry for each trainable weight, and its part for each parameter."""
-        size = sum(value.numel() for value in self.parameters.values())
         if self.device.type == "cpu":  # numpy asks for huge pages, which are several times faster to touch.
-            vector = torch.from_numpy(np.zeros(size, np.float64 if self.dtype == torch.float64 else np.float32))
+            vector = torch.from_numpy(np.zeros(self.size, np.float64 if self.dtype == torch.float64 else np.float32))
         else:
-            vector = torch.zeros(size, dtype=self.dtype, device=self.device)
+            vector = torch.zeros(self.size, dtype=self.dtype, device=self.device)
         return vector, self.split(vector)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
@@ -153,10 +167,3 @@ class Objective:
                     f"BatchNorm layer {name!r} has no running statistics, so examples in a batch would influence "
                     "each other. Load pretrained statistics, or use GroupNorm or LayerNorm in its place."
                 )
-
-
-def _would_renormalise(module: nn.Module) -> bool:
-    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.max_norm is None:
-        return False
-    weight = module._parameters.get("weight")  # A parametrized one is computed anew for each pass.
-    return weight is not None and bool((weight.detach().norm(module.norm_type, dim=1) > module.max_norm).any())

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from hushtune.clipping.batches import map_tensors
+from hushtune.clipping.modes import OperationMode
 from hushtune.clipping.objective import Objective
-from hushtune.clipping.survey import OperationMode
-from hushtune.privacy.model_attributes import Attributes
-from hushtune.privacy.model_state import changed_state, same_values
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Draws become a constant under which dropout and stochastic depth keep everything.
@@ -61,7 +59,7 @@ def _wide_dtype(value: Any) -> Any:
 
 
 def reseed(device: torch.device, seed: int = 0) -> None:
-    """For use inside `restored`."""
+    """For use inside `sandbox`."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -83,63 +81,29 @@ def generators_used(device: torch.device) -> set[str]:
     return {name for name, fresh in draw().items() if fresh != now[name]}
 
 
-def _state(objective: Objective) -> dict[str, Tensor]:
-    """Parameters, buffers, and tensors that modules keep as plain attributes."""
-    return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, module in objective.modules.items()
-        for name, value in (module._parameters | module._buffers | vars(module)).items()
-        if isinstance(value, Tensor) and value.grad_fn is None
-    }
-
-
-def _registered(objective: Objective) -> dict[str, Tensor]:
-    return dict([*objective.model.named_buffers(), *objective.model.named_parameters()])
-
-
 @contextmanager
-def restored(objective: Objective, wide: bool = False, filled: bool = False) -> Iterator[Attributes]:
-    """Let the model run on copies of its tensors, and refuse it if it changes them.
+def sandbox(objective: Objective, wide: bool = False, filled: bool = False) -> Iterator[None]:
+    """Isolate the model, and put the global generators back afterwards.
 
-    With ``wide`` the copies are float64. With ``filled``, parameters that are all zero, as a new head or adapter is,
+    With ``wide`` its tensors are float64. With ``filled``, parameters that are all zero, as a new head or adapter is,
     get random values: they would hide whatever lies behind them.
     """
-    state, device = _state(objective), objective.device
-    originals = {id(value): (value, value.data) for value in state.values()}
-    attributes = Attributes(objective.modules.values())
-    tables: list[dict[str, Any]] = [
-        table for module in objective.modules.values() for table in (module._buffers, module._parameters)
-    ]
-    contents = [dict(table) for table in tables]
-    seeds = random.getstate(), np.random.get_state()
-
-    def stand_in(value: Tensor, data: Tensor) -> Tensor:
-        if not data.is_floating_point():
-            return data
-        if filled and isinstance(value, torch.nn.Parameter) and not data.any():
-            data = torch.randn(data.shape, generator=torch.Generator().manual_seed(data.numel())).to(data) / 20
-        if not wide:
-            return data
-        return data.to("cpu" if device.type == "mps" else device)  # Apple's GPUs have no float64.
-
+    device, seeds = objective.device, (random.getstate(), np.random.get_state())
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            for value, data in originals.values():
-                copy = stand_in(value, data)
-                value.data = copy.to(torch.float64 if wide and copy.is_floating_point() else copy.dtype, copy=True)
-            registered = _registered(objective)
-            yield attributes
-            now = _registered(objective)
-            for name, value in (state | now).items():
-                before = registered.get(name) if name in now else value
-                if before is None or not same_values(value, stand_in(*originals[id(before)])):
-                    raise changed_state(name)
+        with (
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            objective.isolated(),
+        ):
+            for module in objective.modules.values():
+                for value in (module._parameters | module._buffers | vars(module)).values():
+                    if not isinstance(value, Tensor) or value.grad_fn is not None or not value.is_floating_point():
+                        continue
+                    if filled and isinstance(value, torch.nn.Parameter) and not value.any():
+                        generator = torch.Generator().manual_seed(value.numel())
+                        value.data = torch.randn(value.shape, generator=generator).to(value) / 20
+                    if wide:  # Apple's GPUs have no float64.
+                        value.data = value.data.to("cpu" if device.type == "mps" else device).double()
+            yield
     finally:
-        for value, data in originals.values():
-            value.data = data
-        attributes.reset()
-        for table, content in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(content)
         random.setstate(seeds[0])
         np.random.set_state(seeds[1])

@@ -5,17 +5,16 @@ position table is. The *route* lists the operations that take a shared tensor, i
 batch only if it grows with the batch, never because its size happens to match.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
+from hushtune.clipping.modes import OperationMode
 from hushtune.clipping.objective import Objective
 
 # After one of these, what happens to an example can depend on the others in ways that no trial is sure to show.
@@ -27,28 +26,6 @@ _READS_VALUES = frozenset(
 _DRAWS = frozenset(
     {"rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"}
 )
-
-# Attention would reach a mode as one opaque call. This copy doesn't ask modes first, so they see its linear layers.
-_attention: Any = functional.multi_head_attention_forward
-_open_attention = FunctionType(
-    _attention.__code__,
-    {**_attention.__globals__, "has_torch_function": lambda _: False},
-    None,
-    _attention.__defaults__,
-)
-
-
-class OperationMode(TorchFunctionMode):
-    """Hands each torch operation to `run`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _attention:
-            with self:
-                return _open_attention(*args, **(kwargs or {}))
-        return self.run(func, args, kwargs or {})
-
-    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
 
 
 class NoFastPath(Exception):
@@ -99,6 +76,7 @@ class Sighting:
     calls: list[_Call] = field(default_factory=list)
     from_data: list[tuple[str, torch.Size]] = field(default_factory=list)
     """The operation and the shape of each tensor that was computed from examples."""
+    operations: Counter[str] = field(default_factory=Counter)
     reads: str | None = None
     draws: bool = False
     saved_bytes: int = 0
@@ -116,13 +94,15 @@ class _Watcher(OperationMode):
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
+        self.sighting.operations[name] += 1
         operands = tensors_in((args, kwargs))
         shapes = [operand.shape for operand in operands]
         sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
         draws = name.removesuffix("_like") in _DRAWS
         self.sighting.draws |= draws
         sees_data = draws or any(map(self._holds_data, _read_by(name, operands)))
-        if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands)):
+        # With max_norm, an embedding rewrites the rows that one example looks up, where another may read them.
+        if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands) or kwargs.get("max_norm")):
             self.sighting.reads = name
         result = func(*args, **kwargs)
         outputs = operands[:1] if name == "__setitem__" else tensors_in(result)
@@ -159,7 +139,7 @@ def _selects_by_value(name: str, operands: list[Tensor]) -> bool:
 
 def watch(objective: Objective, batch: Batch) -> Sighting:
     watcher = _Watcher(objective, batch)
-    with watcher:
+    with objective.isolated(), watcher:
         objective.losses(batch)
     storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in watcher.data.values() if not tensor.is_sparse}
     watcher.sighting.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())

@@ -11,23 +11,31 @@ from torch.nn import functional
 from hushtune import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
+from hushtune.clipping.modes import OperationMode
 from hushtune.clipping.objective import Objective
-from hushtune.clipping.precision import full_precision
 from hushtune.clipping.rules import rule_for
 from hushtune.clipping.site import Site
-from hushtune.clipping.survey import NoFastPath, OperationMode, Stop
+from hushtune.clipping.survey import NoFastPath, Stop
+from hushtune.privacy.precision import full_precision
+
+_ONLY_LAYOUT = {"__get__", "size", "dim", "stride", "is_contiguous", "contiguous"}
 
 
 class Route:
     """The stops of a forward pass, with a rule for each."""
 
-    def __init__(self, stops: Sequence[Stop], channels_last: bool) -> None:
-        self.stops, self.channels_last = stops, channels_last
+    def __init__(self, stops: Sequence[Stop], operations: Counter[str], channels_last: bool) -> None:
+        self.stops, self.operations, self.channels_last = stops, operations, channels_last
         self.rules = [None if stop.makes else rule_for(stop) for stop in stops]
         uses = Counter(key for stop in stops for key in stop.sources if isinstance(key, str))
         derived = {name for stop in stops if stop.makes for name in stop.parameters}
         self.used_once = {name for name, count in uses.items() if count == 1} - derived
         """Only these may be measured at their one site. Other gradients have parts, which are added up first."""
+
+    def require_surveyed(self, operations: Sequence[str]) -> None:
+        """A model may take another course at a batch size that the preflight didn't try."""
+        if extra := set(Counter(operations) - self.operations) - _ONLY_LAYOUT:
+            raise NoFastPath(f"it calls {min(extra)} on some batches, and not on others")
 
 
 class Tape(OperationMode):
@@ -42,7 +50,8 @@ class Tape(OperationMode):
         self.examples, self.units = count_examples(batch), units
         self.dtype, self.channels_last = objective.dtype, route.channels_last
         self.anchor = torch.zeros((), requires_grad=True, device=objective.device)
-        self._route, self._parameters = route, objective.parameters
+        self._route, self._parameters, self._split = route, objective.parameters, objective.split
+        self.operations: list[str] = []
         self.formed_numbers = 0
         """How many numbers are stored for each unit, beside activations."""
         self._next = 0
@@ -61,7 +70,10 @@ class Tape(OperationMode):
             self.squares = torch.stack(self._squares).sum(0).clamp_(min=0).add_(self.doubt)
             """An upper bound on each unit's squared norm, too high by at most twice its doubt."""
 
-    def add_to(self, totals: dict[str, Tensor], factors: Tensor, leave_out: Tensor | None = None) -> None:
+    def add_to(self, total: Tensor, factors: Tensor, leave_out: Tensor | None = None) -> None:
+        self.add_to_parts(self._split(total), factors, leave_out)
+
+    def add_to_parts(self, totals: dict[str, Tensor], factors: Tensor, leave_out: Tensor | None = None) -> None:
         """Add the sum over units of factor times gradient, and free the gradients."""
         if leave_out is not None:
             factors = factors.masked_fill(leave_out, 0)
@@ -74,6 +86,7 @@ class Tape(OperationMode):
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         stops = self._route.stops
+        self.operations.append(getattr(func, "__name__", ""))
         off_route = products.linear if func is functional.linear else func
         if self._next == len(stops) or func != stops[self._next].func or not torch.is_grad_enabled():
             return off_route(*args, **kwargs)

@@ -47,7 +47,7 @@ class Backbone(nn.Module):
         self.preprocess, self.kind, self.name, self.processor = preprocess, kind, name, processor
         self.input_shape = input_shape or preprocess.shape
         self.adapters_are_ours = False  # Then they and the head are all that differs from the given model.
-        self.own_code = False  # A user's module, even one of a stock kind, may write to its weights.
+        self.own_code = False  # A user's module, even one of a stock kind, may do anything with its batch.
         for block in network.modules():
             if isinstance(block, nn.TransformerEncoderLayer):  # Its fused path skips adapters, unless it sees a hook.
                 block.register_forward_pre_hook(lambda *_: None)

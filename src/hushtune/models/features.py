@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -22,7 +22,8 @@ from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
 from hushtune.models.preprocess import Preprocess, stack_pictures
-from hushtune.privacy.model_state import parameters_unchanged, state_unchanged
+from hushtune.privacy.isolation import one_at_a_time
+from hushtune.privacy.model_state import refusing_changes
 from hushtune.privacy.ranks import ALONE, Ranks
 
 _SECONDS_BETWEEN_WRITES = 3.0
@@ -85,7 +86,7 @@ class Encoder:
     name: str
     device: torch.device
     bfloat16: bool = False
-    own_code: bool = False  # Only a user's own code is suspected of writing to its weights.
+    own_code: bool = False  # A user's own module sees one image at a time, in isolation.
 
     @classmethod
     def of(
@@ -95,7 +96,8 @@ class Encoder:
         stock = backbone.kind == "transformers"
         inputs = Inputs(backbone.preprocess, precision is not None, backbone.kind == "module")
         bfloat16 = stock and precision is not None and use_bfloat16(precision, device)
-        identity = backbone.identity() if stock and cached else None  # A module's code can't be hashed.
+        cached = cached and stock and not backbone.own_code  # A module's code can't be hashed.
+        identity = backbone.identity() if cached else None
         return cls(backbone, inputs, backbone.input_shape, identity, backbone.name, device, bfloat16, backbone.own_code)
 
     @property
@@ -114,27 +116,34 @@ class Encoder:
         return module
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        with (
-            state_unchanged(dict(self._runner.named_modules()), self.device, parameters=self.own_code),
-            torch.no_grad(),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16),
-            FastLinear(),
-        ):
+        """Row i depends on image i alone, and the module keeps nothing of any."""
+        if not self.own_code:
+            return self._run(pixels)
+        return one_at_a_time(self._runner, self._run, pixels, self._copies)
+
+    def _run(self, pixels: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16), FastLinear():
             return self._runner(pixels.to(self.device)).float().cpu()
 
-    def _frozen(self) -> AbstractContextManager[None]:
-        return parameters_unchanged(dict(self._runner.named_modules())) if self.own_code else nullcontext()
+    @cached_property
+    def _copies(self) -> int:
+        """A module that calls ``squeeze()`` fails on a batch of one, and so gets each image twice."""
+        with suppress(RuntimeError, ValueError, IndexError):
+            alone = one_at_a_time(self._runner, self._run, torch.zeros(1, *self.input_shape))
+            if alone.shape[1:] == self.synthetic_features.shape[1:]:
+                return 1
+        return 2
 
     @cached_property
     def synthetic_features(self) -> torch.Tensor:
-        """Features of made-up images, which are public. Computing them proves that images don't interact."""
+        """Features of made-up images, which are public. A model in which they interact is refused."""
         generator = torch.Generator().manual_seed(0)
         first = torch.rand(3, *self.input_shape, generator=generator)
         others = 3 * torch.randn(first.shape, generator=generator)
-        with self._frozen():
-            features = self.encode(first)
+        with refusing_changes(self._runner) if self.own_code else nullcontext():
+            features = self._run(first.clone())
             # Each image in turn keeps its place among new neighbours: influence may run in one direction only.
-            again = [self.encode(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
+            again = [self._run(torch.cat([others[:i], first[i : i + 1], others[i + 1 :]]))[i] for i in range(3)]
         if not torch.allclose(features, torch.stack(again), rtol=1e-5, atol=1e-7, equal_nan=True):
             raise ModelError(
                 "In this model an image's features depend on the other images in its batch, or on chance, so no "
@@ -157,9 +166,11 @@ class Encoder:
         keep_freed_memory()
         unsaved: list[int] = []
         saved = time.monotonic()
-        with self._frozen(), console.progress(title, len(missing)) as advance:
+        with console.progress(title, len(missing)) as advance:
             for indices, pixels in self._batches(images, missing):
-                features[indices] = self.encode(pixels)[: len(indices)].numpy()
+                features[indices] = self.encode(pixels[: len(indices)] if self.own_code else pixels)[
+                    : len(indices)
+                ].numpy()
                 unsaved += indices
                 if cache and (indices[-1] == missing[-1] or time.monotonic() - saved > _SECONDS_BETWEEN_WRITES):
                     cache.write([images.digests[i] for i in unsaved], features[unsaved])

@@ -4,7 +4,6 @@ A ``Curator`` hands out the samples that its plan holds, and no more. A ``Sample
 channels once. Noise is sized from the bound that the clipped sum carries, so the two can't disagree.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,51 +11,11 @@ from dataclasses import dataclass
 import torch
 
 from hushtune.errors import BudgetError
+from hushtune.privacy.noise import add_noise_
 from hushtune.privacy.plan import Channel, Mechanism, Plan
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.ranks import ALONE, Ranks
-
-SMALLEST_BOUND = 1e-6
-
-
-@dataclass(frozen=True)
-class ClippedSum:
-    """A sum with one term a unit, each of norm at most ``bound``: zeroing a unit moves it by that at most.
-
-    The bound is public. A release uses the vector up.
-    """
-
-    vector: torch.Tensor
-    bound: float
-
-
-def underflow(dtype: torch.dtype) -> float:
-    """The most that a computed squared norm can lose because tiny squares round to zero.
-
-    Beside ``SMALLEST_BOUND`` it is nothing. But where a norm is a *product* of two norms, a huge factor can
-    magnify the other's loss, and a dishonest server chooses the weights. So each factor gets this added.
-    """
-    return torch.finfo(dtype).tiny * 2**24
-
-
-def clip_factors(norms: torch.Tensor, bound: float) -> torch.Tensor:
-    """What brings each vector within ``bound``. One that isn't finite gets 0; drop it, since 0 × NaN is NaN."""
-    return torch.where(norms.isfinite(), (bound / norms).clamp(max=1.0), 0.0)
-
-
-def clip_rows(rows: torch.Tensor, bound: float) -> ClippedSum:
-    """Clip and sum ``rows``, which holds one unit's vector at each index of its first dimension."""
-    flat = rows.flatten(1) if rows.dim() > 1 else rows[:, None]
-    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-    factors = clip_factors(flat.norm(dim=1), bound)
-    total = (torch.where(factors[:, None] > 0, flat, 0.0) * factors[:, None]).sum(0)
-    return ClippedSum(total.reshape(rows.shape[1:]), bound)
-
-
-def _add_noise_(vector: torch.Tensor, deviation: float, randomness: Randomness) -> None:
-    if vector.dtype not in (torch.float32, torch.float64) or not 0 < deviation < math.inf:
-        raise BudgetError("Only a sum with a finite bound, in float32 or better, can be released privately.")
-    vector.add_(randomness.normal_like(vector), alpha=deviation)
+from hushtune.privacy.sums import SMALLEST_BOUND, ClippedSum
 
 
 class Sample:
@@ -74,10 +33,12 @@ class Sample:
         ranks, total = self._curator.ranks, clipped.vector
         bound = ranks.largest(clipped.bound)  # One draw of noise has to cover the units of every rank.
         ranks.sum_(total)
-        if self._curator.plan.private and ranks.first:
-            _add_noise_(total, multiplier * bound, self._curator.randomness)
+        if not self._curator.plan.private:
+            return total.div_(self.expected_size)
+        if ranks.first:
+            add_noise_(total, multiplier * bound, self._curator.randomness, 1 / self.expected_size)
         ranks.copy_first_(total)
-        return total.div_(self.expected_size)
+        return total
 
     def entrust(self, clipped: ClippedSum, channel: str) -> torch.Tensor:
         """The sum **without noise**, for a server that the plan trusts to pass it through ``aggregate``."""
@@ -144,10 +105,10 @@ def aggregate(
     One unit of site i moves the total by wᵢCᵢ at most, so a deviation of max wᵢCᵢzᵢ gives every site at
     least its planned multiplier. The maximum runs over the whole roster, whoever has dropped out.
     """
-    total = torch.zeros_like(like)
+    total = like.new_zeros(like.shape)
     for site in sorted(sums):
         total.add_(sums[site], alpha=roster[site].weight)
     noised = [site for site in roster.values() if site.noise_multiplier > 0]
     if noised:
-        _add_noise_(total, max(abs(s.weight) * s.bound * s.noise_multiplier for s in noised), randomness)
+        add_noise_(total, max(abs(s.weight) * s.bound * s.noise_multiplier for s in noised), randomness)
     return total

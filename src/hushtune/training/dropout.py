@@ -9,27 +9,42 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from hushtune.clipping.modes import OperationMode, inside_modes
 from hushtune.privacy.randomness import Randomness
 
 _TWISTER_WORDS = 624
 _TWISTER_OFFSET = 24  # In torch's saved state, the words follow the seed and three counters.
 _SPACE_DIMENSIONS = {functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
+_grad_inside_modes = inside_modes(torch.autograd.grad)
 _UNIFORM = (torch.rand, torch.rand_like)
 _NORMAL = (torch.randn, torch.randn_like)
 _BERNOULLI = (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_)
 
 
-class SecretDraws(TorchFunctionMode):
-    """Inside, dropout masks and uniform, normal and Bernoulli tensors come straight from ``randomness``."""
+class SecretDraws(OperationMode):
+    """Inside, dropout masks and uniform, normal and Bernoulli tensors come from ``randomness``.
 
-    def __init__(self, randomness: Randomness) -> None:
+    Activation checkpointing repeats a part of the forward pass during the backward pass, and rewinds torch's generator
+    to get the same masks. So with ``repeatable``, a draw has a stream of its own, whose key is derived from a secret
+    of this pass and a number from torch's generator.
+    """
+
+    def __init__(self, randomness: Randomness, repeatable: bool = False) -> None:
         super().__init__()
-        self._randomness = randomness
+        self._source, self._secret = randomness, randomness.generator.bytes(32) if repeatable else None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    @property
+    def _randomness(self) -> Randomness:
+        if self._secret is None:
+            return self._source
+        nonce = torch.randint(2**62, (2,), device="cpu").tolist()
+        return Randomness(int.from_bytes(self._secret), str(nonce))  # A seed is insecure only if someone knows it.
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad:
+            with self:
+                return _grad_inside_modes(*args, **kwargs)
         if func in _SPACE_DIMENSIONS:
             return self._dropout(func, *args, **kwargs)
         if func in _BERNOULLI and args:
@@ -56,6 +71,12 @@ class SecretDraws(TorchFunctionMode):
             shape = (*input.shape[:2], *[1] * (input.ndim - 2))
         mask = (self._randomness.uniform(shape, input.device) >= p).to(input.dtype).div_(1 - p)
         return input.mul_(mask) if inplace else input * mask
+
+
+@contextmanager
+def secret_draws(randomness: Randomness, repeatable: bool = False) -> Iterator[None]:
+    with rekeyed_generators(randomness), SecretDraws(randomness, repeatable):
+        yield
 
 
 @contextmanager

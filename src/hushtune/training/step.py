@@ -1,6 +1,6 @@
 """One private step of any torch model: sample, clip, noise, update."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -8,7 +8,7 @@ from hushtune.clipping import Clipper
 from hushtune.clipping.batches import Batch
 from hushtune.clipping.clipper import Load
 from hushtune.privacy.mechanism import Curator
-from hushtune.training.dropout import SecretDraws, rekeyed_generators
+from hushtune.training.dropout import secret_draws
 from hushtune.training.units import UnitIndex
 
 
@@ -25,33 +25,28 @@ class PrivateStep:
             raise ValueError("the plan was made for another number of units")
         self.clipper, self.load, self.units, self.curator = clipper, load, units, curator
         self._load_draws = load_draws
-        self._example = load(torch.zeros(1, dtype=torch.int64))  # Only its shapes are looked at.
-        clipper.preflight(*self._example)
+        self.example = load(torch.zeros(1, dtype=torch.int64))  # Only its shapes are looked at.
+        clipper.preflight(*self.example)
 
     def gradient(self, mechanism: str) -> torch.Tensor:
         """The noisy mean gradient, flat, in the order of the clipper's parameters."""
-        model_draws = self.clipper.preflight(*self._example).draws  # The model may have changed mode.
+        self.clipper.preflight(*self.example)  # The model may have changed mode. A refusal then spends nothing.
         sample, randomness = self.curator.sample(mechanism), self.curator.randomness
         examples, places = self.units.examples(sample.units)
 
         def load(positions: torch.Tensor) -> Batch:
-            indices = examples.index_select(0, positions)
-            if model_draws or not self._load_draws:
-                return self.load(indices)
-            with SecretDraws(randomness):
-                return self.load(indices)
+            with secret_draws(randomness) if self._load_draws else nullcontext():
+                return self.load(examples.index_select(0, positions))
 
-        with ExitStack() as stack:
-            if model_draws or self._load_draws:
-                stack.enter_context(rekeyed_generators(randomness))
-            if model_draws:
-                stack.enter_context(SecretDraws(randomness))
-            clipped = self.clipper.clipped_sum(load, len(examples) if self.units.single else places)
-        return sample.release(clipped)
+        def draws() -> AbstractContextManager[None]:
+            return secret_draws(randomness, repeatable=True) if self.clipper.draws else nullcontext()
+
+        return sample.release(self.clipper.clipped_sum(load, len(examples) if self.units.single else places, draws))
 
     def __call__(self, mechanism: str, optimizer: torch.optim.Optimizer) -> None:
         parameters = list(self.clipper.parameters.values())
         pieces = self.gradient(mechanism).split_with_sizes([parameter.numel() for parameter in parameters])
+        optimizer.zero_grad(set_to_none=True)  # A gradient from elsewhere would bypass the noise.
         try:
             for parameter, piece in zip(parameters, pieces, strict=True):
                 gradient = piece.view(parameter.shape)

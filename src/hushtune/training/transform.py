@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from hushtune.privacy.calibration import Request
-from hushtune.privacy.mechanism import ClippedSum, Curator, clip_factors, clip_rows
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.sums import ClippedSum, NormedRows
 
 SCALE, MEAN, COVARIANCE, SPREAD = "feature-scale", "feature-mean", "feature-covariance", "feature-spread"
 BOUNDS = {SCALE: 1.0, MEAN: 1.1, COVARIANCE: 1.0, SPREAD: 1.0}
@@ -73,16 +74,15 @@ def stage_requests(shares: Mapping[str, float], scale: float = 1.0) -> list[Requ
 
 def stage_sum(stage: str, transform: FeatureTransform, unit_features: torch.Tensor) -> ClippedSum:
     """The stage's sum over rows, each the mean feature of one unit. Its sensitivity is ``BOUNDS[stage]``."""
-    total: torch.Tensor | float = 0.0
-    for rows in unit_features.split(_ROWS_AT_ONCE):
-        rows = transform(rows)
+    width = transform(unit_features[:0]).shape[1]
+    total = ClippedSum(BOUNDS[stage], {COVARIANCE: (width, width), MEAN: (width,)}.get(stage, ()), unit_features)
+    for rows in map(transform, unit_features.split(_ROWS_AT_ONCE)):
         if stage == COVARIANCE:  # For a direction u, uuᵀ has Frobenius norm ‖u‖² ≤ 1.
-            factors = clip_factors(rows.norm(dim=1), 1e-3)[:, None] * 1e3
-            directions = torch.where(factors > 0, rows, 0.0) * factors
-            total = total + directions.T @ directions
+            directions = torch.nn.functional.normalize(rows, eps=1e-3)
+            total.add_outer_products(directions.clone(), NormedRows(directions))
         else:
-            total = total + clip_rows(rows if stage == MEAN else rows.norm(dim=1).log(), BOUNDS[stage]).vector
-    return ClippedSum(torch.as_tensor(total), BOUNDS[stage])
+            total.add_rows(rows if stage == MEAN else rows.norm(dim=1).log())
+    return total
 
 
 def measure(stage: str, transform: FeatureTransform, unit_features: torch.Tensor, curator: Curator) -> torch.Tensor:

@@ -16,7 +16,6 @@ from hushtune.models.classifier import Classifier, cross_entropy
 from hushtune.models.export import export_model
 from hushtune.models.features import Encoder, Inputs
 from hushtune.privacy.mechanism import Curator
-from hushtune.privacy.model_state import state_unchanged
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
@@ -122,9 +121,8 @@ class NetworkLearner:
 
     @torch.no_grad()
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        classifier, device = self._task.classifier, self._task.device
-        with state_unchanged(dict(classifier.named_modules()), device, parameters=self._task.backbone.own_code):
-            return classifier(pixels.to(device)).cpu()
+        classifier = self._task.classifier
+        return classifier.head(classifier.transform(self._task.encoder.encode(pixels).to(self._task.device))).cpu()
 
     def unit_losses(self, weights: torch.Tensor) -> torch.Tensor:
         self._task.load(weights)

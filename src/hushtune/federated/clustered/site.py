@@ -17,7 +17,8 @@ from hushtune.federated.clustered.task import Task
 from hushtune.federated.messages import MessageError
 from hushtune.federated.protocol import Message
 from hushtune.models.classifier import cross_entropy
-from hushtune.privacy.mechanism import Curator, clip_rows
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.sums import clip_rows
 from hushtune.training.transform import FeatureTransform
 
 _MARGIN = 2 * math.sqrt(2)  # Two deviations of the noise in a difference of two losses.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hushtune.models.prompting.scoring import images_at_once, patch_similarities, transport_plan
-from hushtune.privacy.mechanism import ClippedSum, clip_rows
+from hushtune.privacy.sums import ClippedSum, clip_rows
 from hushtune.training.probe import ProbeData
 from hushtune.training.units import UnitIndex
 
@@ -68,12 +68,11 @@ class Examples:
         It has a row for every class, held or not. ``texts`` and ``centre`` are public, and may be anything.
         """
         if self._features.dim() == 3:
-            total = torch.zeros_like(texts)
+            total = ClippedSum(bound, texts.shape, texts)
             for gradients in self.unit_gradients(texts, units):
-                total += clip_rows(damped(gradients, centre), bound).vector
-            return ClippedSum(total, bound)
+                total.add_rows(damped(gradients, centre))
+            return total
         # Without patches this is a linear head on damped features, whose clipped sum has a closed form.
         if self._probe is None or not torch.equal(self._probe[0], centre):
             self._probe = centre, ProbeData(damped(self._features, centre), self._labels, self._units)
-        clipped = self._probe[1].clipped_sum(self._scale * damped(texts[0], centre, 1 / DAMPING), units, bound)
-        return ClippedSum(clipped.vector[None], clipped.bound)
+        return self._probe[1].clipped_sum(self._scale * damped(texts[:1], centre, 1 / DAMPING), units, bound)

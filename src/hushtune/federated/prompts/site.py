@@ -18,7 +18,8 @@ from hushtune.federated.prompts.settings import CENTRE, FEATURE_GRADIENT, GLOBAL
 from hushtune.federated.protocol import Message
 from hushtune.models.prompting.passes import Pass
 from hushtune.models.prompting.scoring import scores
-from hushtune.privacy.mechanism import ClippedSum, Curator, clip_rows
+from hushtune.privacy.mechanism import Curator
+from hushtune.privacy.sums import ClippedSum
 from hushtune.training.units import UnitIndex
 
 _OFFSET_LR, _LONGEST_OFFSET_STEP = 8.0, 0.2  # The second, in logits, limits the harm to other sites' classes.
@@ -108,14 +109,15 @@ class PromptSite:
         A unit takes a backward pass of its own, so it can't reach another unit's vector.
         """
         start, scale = self._course.texts.start, self._course.texts.model.scale
-        totals = [nothing.sum(0) for nothing in self.local.split(start.new_zeros((0, len(runs), *start.shape)))]
+        nothing = self.local.split(start.new_zeros((0, len(runs), *start.shape)))
+        shared, local = (ClippedSum(bound, rows.shape[1:], rows) for rows in nothing)
         for block in self.examples.unit_gradients(torch.stack([run.features for run in runs]), units):
             if bound == math.inf:  # Nothing is clipped, so one pass serves all.
-                block = clip_rows(block, bound).vector[None]
+                block = block[block.flatten(1).isfinite().all(1)].sum(0, keepdim=True)
             gradients = torch.stack([run.pull_back(scale * block[:, place]) for place, run in enumerate(runs)], 1)
-            for total, rows in zip(totals, self.local.split(gradients), strict=True):
-                total += clip_rows(rows, bound).vector
-        return ClippedSum(totals[0], bound), ClippedSum(totals[1], bound)
+            for total, rows in zip((shared, local), self.local.split(gradients), strict=True):
+                total.add_rows(rows)
+        return shared, local
 
     def _contrast(self, shared: Tensor, own: Pass) -> tuple[Tensor, Tensor]:
         """FedPGP's public loss: its gradient at the global prompt, and at the site's own text features."""
