@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from hushtune.privacy import device_noise, randomness
+from hushtune.privacy.noise import add_noise_
 from hushtune.privacy.randomness import Randomness
 
 DEVICES = [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
@@ -16,7 +17,7 @@ PIECE = 8 * 2**14
 def device(request, monkeypatch):
     """A device that draws its own numbers, in several pieces, and never by the CPU's sampler."""
     monkeypatch.setattr(randomness, "_DRAW_THEIR_OWN", (request.param.type,))
-    monkeypatch.setattr(randomness, "_fill_normal", None)
+    monkeypatch.setattr(randomness, "_normal", None)
     monkeypatch.setattr(device_noise, "_BLOCKS_AT_ONCE", PIECE // 8)
     device_noise.works_on.cache_clear()
     yield request.param
@@ -42,6 +43,13 @@ def test_noise_is_normal_and_independent(device):
     pairs = [(noise, again), *((noise[lag:], noise[:-lag]) for lag in (1, PIECE // 8, PIECE // 2, PIECE))]
     for one, other in pairs:
         assert max(abs(np.corrcoef(one**power, other**power)[0, 1]) for power in (1, 2)) < 0.004
+
+
+def test_a_noisy_sum_is_rounded_to_the_grid_on_the_device_too(device):
+    vector = torch.rand(2**20 + 1, device=device)
+    exact = vector.double() + 3 * Randomness(0).normal_like(vector).double()
+    add_noise_(vector, 3.0, Randomness(0), scale=0.5)
+    torch.testing.assert_close(vector, ((exact * 1024 / 3).round() * 1.5 / 1024).float(), rtol=0, atol=0)
 
 
 def test_extreme_words_give_far_tails_and_no_nan(device):

@@ -68,13 +68,17 @@ def test_a_run_uses_its_whole_plan_and_resumes_exactly(clip, patients, tmp_path,
     torch.testing.assert_close(prompts_of(broken), prompts_of(whole), atol=0, rtol=0)
 
 
+def always(draw):
+    return lambda values, mix: mix(values, 0 * values + draw)
+
+
 @pytest.mark.parametrize("present", [("s0", "s1"), ("s0",), ("s1",)])
 def test_the_servers_noise_gives_every_site_its_epsilon_whoever_drops_out(clip, patients, present, monkeypatch):
     simulation = simulation_of(dealt(patients, [3, 60]), clip, clip_space="prompt", batch_size=6, epsilon=2, rounds=4)
     server, bound = simulation.server.half, simulation.method.settings["max_grad_norm"]
     start, draws = simulation.method.course.texts.start, []
     monkeypatch.setattr(server, "_step", lambda step, gradient, offsets: draws.append(gradient))
-    monkeypatch.setattr(server._randomness, "normal_like", torch.ones_like)
+    monkeypatch.setattr(server._randomness, "mix_normal", always(1.0))
 
     def absorbed(**sums):
         server.absorb(0, {site: Message({"sum": sums.get(site, 0.0) + 0 * start}) for site in present})
@@ -97,7 +101,7 @@ def test_in_feature_space_a_site_adds_all_its_own_noise_to_every_class(clip, pat
         simulation = Simulation(centred(method_for(sites, clip, method="promptfl", epsilon=2, rounds=3)), sites)
         texts = simulation.method.course.texts.zero_shot
         for name, site in simulation.sites.items():
-            monkeypatch.setattr(site.curator.randomness, "normal_like", lambda vector, draw=draw: draw + 0 * vector)
+            monkeypatch.setattr(site.curator.randomness, "mix_normal", always(draw))
             mean = site.reply(0, Message()).tensors["mean"]
             gradient = site.reply(1, Message({"texts": texts, "centre": texts[0]})).tensors["text_gradient"]
             replies[name, draw] = mean, gradient / simulation.method.settings["max_grad_norm"]

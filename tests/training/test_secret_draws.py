@@ -33,9 +33,7 @@ def test_noise_is_independent_across_pairs_and_blocks(noise, lag):
 def test_noise_reaches_past_ten_deviations():
     zeros = SimpleNamespace(random_raw=lambda size: np.zeros(size, np.uint64))
     extreme = SimpleNamespace(bit_generator=zeros, random=lambda size: np.full(size, 1 - 2.0**-53))
-    pair = np.empty(2, np.float32)
-    randomness._fill_normal(pair, extreme)
-    assert 10 < pair[0] < 11
+    assert 10 < randomness._normal(2, extreme)[0] < 11
 
 
 def test_threads_change_nothing(noise, monkeypatch):

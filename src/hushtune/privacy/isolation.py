@@ -24,6 +24,7 @@ from hushtune import console
 _CONSTANTS = frozenset({NoneType, bool, int, float, str, bytes, type, FunctionType, BuiltinFunctionType, torch.dtype})
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set})
 _FOLLOWED = (nn.Module, Tensor, SimpleNamespace)
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 @contextmanager
@@ -82,7 +83,7 @@ class _DisposableState:
             kind = type(value)
             if kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value))):
                 continue
-            if kind in _CONTAINERS or (isinstance(value, _FOLLOWED) and not nn.parameter.is_lazy(value)):
+            if kind in _CONTAINERS or (isinstance(value, _FOLLOWED) and not isinstance(value, _LAZY)):
                 container[key] = self.stand_in(value)
             else:
                 self._others.append((container, key))

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import secrets
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
@@ -23,26 +24,26 @@ def _keyed(key: int) -> np.random.Generator:
     return np.random.Generator(AESCounter(key=key))
 
 
-def _fill_normal(noise: np.ndarray, generator: np.random.Generator) -> None:
+def _normal(size: int, generator: np.random.Generator) -> np.ndarray:
     """Box–Muller, which vectorises: for uniform u and θ, √(-2 ln u)·(cos θ, sin θ) are two independent normals."""
-    for start in range(0, len(noise), _CACHED):
-        first, second = noise[start : start + _CACHED].reshape(2, -1)
-        words, turns = generator.bit_generator.random_raw(len(first)).view(np.uint32).reshape(2, -1)
-        radius = words.astype(np.float32)
-        # 32 bits would end the tails at 6.7 deviations. Small u get 53 more, which reach past 10.
-        far = np.flatnonzero(words < _FAR_OUT)
-        radius[far] = words[far] + (1 - generator.random(len(far)))
-        radius *= 2.0**-32
-        np.log(radius, out=radius)
-        radius *= -2
-        np.sqrt(radius, out=radius)
-        angle = turns.view(np.int32).astype(np.float32)
-        angle *= np.pi * 2.0**-31
-        np.multiply(np.cos(angle, out=first), radius, out=first)
-        np.multiply(np.sin(angle, out=second), radius, out=second)
+    first, second = noise = np.empty((2, (size + 1) // 2), np.float32)
+    words, turns = generator.bit_generator.random_raw(len(first)).view(np.uint32).reshape(2, -1)
+    radius = words.astype(np.float32)
+    # 32 bits would end the tails at 6.7 deviations. Small u get 53 more, which reach past 10.
+    far = np.flatnonzero(words < _FAR_OUT)
+    radius[far] = words[far] + (1 - generator.random(len(far)))
+    radius *= 2.0**-32
+    np.log(radius, out=radius)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    angle = turns.view(np.int32).astype(np.float32)
+    angle *= np.pi * 2.0**-31
+    np.multiply(np.cos(angle, out=first), radius, out=first)
+    np.multiply(np.sin(angle, out=second), radius, out=second)
+    return noise.reshape(-1)[:size]
 
 
-def _made_on(device: torch.device, size: int) -> bool:
+def made_on(device: torch.device, size: int) -> bool:
     """The cipher takes some 700 kernel launches whatever the size, so small draws are copied from the CPU."""
     return device.type in _DRAW_THEIR_OWN and size > _BLOCK and device_noise.works_on(device)
 
@@ -93,26 +94,31 @@ class Randomness:
 
     def normal_like(self, vector: torch.Tensor) -> torch.Tensor:
         """Independent standard normal numbers, in float32 unless ``vector`` is float64."""
-        size = vector.numel()
-        if vector.dtype == torch.float64:
-            noise = self.generator.standard_normal(size)
-        elif _made_on(vector.device, size):
-            return device_noise.normal(self.generator.bytes, size, vector.device).view(vector.shape)
-        else:
-            noise = np.empty(size + size % 2, np.float32)
-            if size <= _BLOCK:
-                _fill_normal(noise, self.generator)
-            else:
-                # Each block has a key of its own, so the number of threads changes nothing.
-                blocks = np.split(noise, range(_BLOCK, size, _BLOCK))
-                generators = [_keyed(int.from_bytes(self.generator.bytes(16))) for _ in blocks]
-                with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                    list(pool.map(_fill_normal, blocks, generators))
-        return torch.from_numpy(noise[:size]).view(vector.shape).to(vector.device)
+        if vector.dtype != torch.float64 and made_on(vector.device, vector.numel()):
+            return device_noise.normal(self.generator.bytes, vector.numel(), vector.device).view(vector.shape)
+        noise = np.empty(vector.numel(), np.float64 if vector.dtype == torch.float64 else np.float32)
+        self.mix_normal(noise, np.copyto)
+        return torch.from_numpy(noise).view(vector.shape).to(vector.device)
+
+    def mix_normal(self, values: np.ndarray, mix: Callable[[np.ndarray, np.ndarray], object]) -> None:
+        """Call ``mix(part, standard normal numbers)`` on parts of ``values`` that fit the processor's cache."""
+
+        def work(block: np.ndarray, generator: np.random.Generator) -> None:
+            for part in (block[start : start + _CACHED] for start in range(0, len(block), _CACHED)):
+                wide = part.dtype == np.float64
+                mix(part, generator.standard_normal(len(part)) if wide else _normal(len(part), generator))
+
+        if len(values) <= _BLOCK:
+            return work(values, self.generator)
+        # Each block has a key of its own, so the number of threads changes nothing.
+        blocks = np.split(values, range(_BLOCK, len(values), _BLOCK))
+        generators = [_keyed(int.from_bytes(self.generator.bytes(16))) for _ in blocks]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(work, blocks, generators))
 
     def uniform(self, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
         """Independent float32 numbers from 0 to below 1."""
-        if _made_on(device, math.prod(shape)):
+        if made_on(device, math.prod(shape)):
             return device_noise.uniform(self.generator.bytes, math.prod(shape), device).view(shape)
         return torch.from_numpy(self.generator.random(tuple(shape), np.float32)).to(device)
 
