@@ -21,6 +21,11 @@ def home_folder() -> Path:
     return Path(os.environ.get("HUSHTUNE_HOME") or platformdirs.user_data_dir("hushtune")).expanduser()
 
 
+def marker_folder() -> Path:
+    """The folder of the ledgers' markers, which by default lies outside that of the default ledger."""
+    return Path(os.environ.get("HUSHTUNE_HOME") or platformdirs.user_state_dir("hushtune")).expanduser() / "markers"
+
+
 def cache_folder() -> Path:
     """The folder of cached features, which are as sensitive as the images."""
     return Path(os.environ.get("HUSHTUNE_CACHE") or platformdirs.user_cache_dir("hushtune")).expanduser()

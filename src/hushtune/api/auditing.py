@@ -12,16 +12,18 @@ from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_s
 from hushtune.auditing.audit import Audit, require_enough
 from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
 from hushtune.data import Data
+from hushtune.data.identity import data_identity
 from hushtune.errors import RunError
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.registry import check_name
-from hushtune.files import make_private_folder, read_json, write_json
+from hushtune.files import read_json, write_json
 from hushtune.models.backbone import load_backbone
 from hushtune.options.audit import AuditOptions
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.simulate import SimulateOptions
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.reporting.audit import write_report
+from hushtune.runs.store import RunStore
 from hushtune.single_site.selection import read_public
 
 RESULTS, REPORT = "audit.json", "report.html"
@@ -93,9 +95,7 @@ def _simulation(
 def _record(data: Data, subject: Subject, options: AuditOptions) -> None:
     """An audit's figures come straight from the data, so it is on record as having no guarantee."""
     ledger, name, plans = Ledger(options.ledger), ledger_name(data, options), tuple(subject.plans.values())
-    place = str(options.out.resolve())
-    entry = Entry(secrets.token_hex(16), name, data.train.unit_column, "audit", False, (plans,), place)
-    ledger.charge(entry, dry_run=True)  # A refusal leaves no folder, and a folder that can't be made no entry.
-    make_private_folder(options.out)
-    ledger.charge(entry)
+    place, unit, identity = str(options.out.resolve()), data.train.unit_column, data_identity(data, options)
+    entry = Entry(secrets.token_hex(16), name, unit, "audit", False, (plans,), place, identity=identity)
+    RunStore(options.out, ledger, [entry]).start({})
     console.note(f"Recorded the audit under the data set '{name}' in the ledger {ledger.path}")

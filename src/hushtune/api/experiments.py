@@ -137,6 +137,11 @@ def sweep(
             f"{len(failures)} of the sweep's {len(folder.cells)} runs failed:\n" + "\n".join(failures) + "\n"
             "Finished runs are kept. Fix the cause, then repeat the sweep's command with --resume, at no new charge."
         )
+    if not runs:
+        raise RunError(
+            f"Every run of the sweep in {path} has given its result elsewhere, and a charge pays for one result. "
+            "Use the folder that finished, or start a new sweep."
+        )
     return Sweep(path, epsilon, delta, planned, runs, comparison)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from hushtune import console
-from hushtune.api.inputs import data_paths, ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data import Data, ImageSet
+from hushtune.data.identity import data_identity
 from hushtune.errors import DataError
 from hushtune.inference.scores import score
 from hushtune.models.backbone import hash_weights, load_backbone
@@ -99,7 +100,7 @@ class Job:
             self._recipe.to_json(),
             notes,
             parent_statements(source, guarantee, data.train.unit_column, options.revision),
-            data_paths(data),
+            data_identity(data, options),
         )
 
     def check(self) -> None:

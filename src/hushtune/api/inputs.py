@@ -31,11 +31,6 @@ def ledger_name(data: Data, options: TrainingOptions) -> str:
     return options.dataset or data.name or f"in-memory:{data.train.fingerprint()[:16]}"
 
 
-def data_paths(data: Data) -> tuple[str, ...]:
-    """Where the training data lies. A cap on any of these holds, whatever name the run gives the data."""
-    return (data.name,) if data.name else ()
-
-
 def tensor_shape(data: Data, module: nn.Module | None) -> tuple[int, ...] | None:
     """The shape of the tensors that a Dataset yields for a user's module. It is the model's, and so public."""
     tensor = getattr(data.train.source, "tensor", None)

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from hushtune import console
-from hushtune.api.inputs import data_paths, ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.data.identity import data_identity
 from hushtune.errors import OptionError
 from hushtune.federated import metrics as figures
 from hushtune.federated import registry
@@ -96,7 +97,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
         method.settings,
         (*sites.notes, *method.notes),
         parent_statements(source, options.epsilon < math.inf, train.unit_column, options.revision),
-        data_paths(loaded),
+        data_identity(loaded, options),
     )
     return Job(proposal, method, sites, model, twin, loaded.test.fingerprint() if loaded.test else None)
 

@@ -15,6 +15,7 @@ from pydantic import Field, ValidationError
 
 from hushtune import console
 from hushtune.data import load_data
+from hushtune.data.identity import data_identity
 from hushtune.deployment import terms as jobs
 from hushtune.deployment import wire
 from hushtune.deployment.codes import Code, Refusal, refusal_packet
@@ -69,11 +70,13 @@ class Desk:
         self.limit = int(policy.max_message_mb * wire.MEGABYTE)
         self.data = load_data(policy.data, policy, policy.test)
         self.dataset = policy.dataset or str(self.data.name)
+        self._identity = data_identity(self.data, policy)
         make_private_folder(policy.runs)
         if policy.cap is None:
             console.warn("The policy sets insecure_noise_seed, so this site's runs have no guarantee.")
         else:
             self._tighten_cap(Cap(policy.cap, policy.cap_delta))
+            self.ledger.identify(self.dataset, self._identity)
         self._offer: _Offer | None = None
         self._run: _OpenRun | None = None
         self._open = ExitStack()
@@ -182,7 +185,8 @@ class Desk:
 
     def _show_plan(self, offer: _Offer) -> dict[str, Any]:
         guarantee = self.policy.insecure_noise_seed is None
-        entry = Entry("", self.dataset, self.data.train.unit_column, "site", guarantee, ((offer.plan,),))
+        unit = self.data.train.unit_column
+        entry = Entry("", self.dataset, unit, "site", guarantee, ((offer.plan,),), identity=self._identity)
         try:
             self.ledger.charge(entry, dry_run=True)
         except BudgetError as error:
@@ -199,7 +203,7 @@ class Desk:
         method, options, seed = offer.method, offer.method.federation.options, policy.insecure_noise_seed
         proposal = Proposal(
             "site",
-            jobs.run_options(terms, policy.runs / terms.run, ledger=self.ledger.path, insecure_noise_seed=seed),
+            jobs.run_options(terms, policy.runs / terms.run, ledger=policy.ledger, insecure_noise_seed=seed),
             self.dataset,
             train.unit_column,
             {"data": train.fingerprint(), "model": method.fingerprint, "sites": jobs.digest([*terms.units.items()])},
@@ -207,6 +211,7 @@ class Desk:
             method.settings,
             (*method.notes, jobs.SITE_NOTE),
             release.parent_statements(options.model, seed is None, train.unit_column, options.revision),
+            identity=self._identity,
         )
         if not proposal.options.resume:
             self._check_promise(offer.plan, promise)

@@ -7,19 +7,27 @@ deltas that sum to D at most, and plain addition of (ε, δ) is valid for adapti
 
 import json
 import math
+import os
+import shlex
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from hushtune import console
 from hushtune.errors import BudgetError, OptionError, RunError
 from hushtune.files import home_folder
-from hushtune.privacy import accounting
+from hushtune.privacy import accounting, marker
+from hushtune.privacy.identity import DataIdentity, is_inside
 from hushtune.privacy.plan import Plan
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks the last two tables, and gains them when it is first written to.
+ALREADY_PAID = (
+    "This run's charge has already paid for a release, from another copy of its folder, so this copy keeps no "
+    "model. Use that release, or start a new run."
+)
 _APPLICATION = 0x48555348  # "HUSH", which tells a ledger from any other database.
 _NOW = "time TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%SZ', 'now'))"
 _TABLES = {
@@ -27,6 +35,8 @@ _TABLES = {
     "guarantee INTEGER NOT NULL, runs TEXT NOT NULL, place TEXT NOT NULL",
     "caps": "dataset TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL, alias TEXT",
     "seals": "id TEXT UNIQUE NOT NULL, digest TEXT NOT NULL",
+    "identities": "dataset TEXT NOT NULL, identity TEXT NOT NULL",
+    "resets": "reason TEXT NOT NULL",
 }
 Runs = tuple[tuple[Plan, ...], ...]
 
@@ -36,14 +46,6 @@ class Cap:
     epsilon: float
     delta: float
     aliases: frozenset[str] = field(default=frozenset(), compare=False)
-
-    def covers(self, capped: str, dataset: str) -> bool:
-        """A cap on a path also covers the paths inside it and around it, which may hold the same images."""
-        if dataset == capped or dataset in self.aliases:
-            return True
-        first, second = Path(capped), Path(dataset)
-        absolute = first.is_absolute() and second.is_absolute()
-        return absolute and (first.is_relative_to(second) or second.is_relative_to(first))
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Entry:
     runs: Runs
     place: str = ""
     time: str = ""
+    identity: DataIdentity = field(default=DataIdentity(), compare=False)
 
     @property
     def delta(self) -> float:
@@ -85,44 +88,97 @@ def spent(entries: Sequence[Entry], cap: Cap) -> float:
     return sum(entry.charge(cap) for entry in entries if entry.guarantee)
 
 
+def covered_names(name: str, cap: Cap, datasets: Iterable[str], known: Iterable[tuple[str, DataIdentity]]) -> set[str]:
+    """The names that share the cap on ``name``: those under which data was ``known`` that overlaps its own.
+
+    Its own is what went by its name, or lay inside its path. Overlap is not followed further, or one run on a
+    parent folder would bring all that folder's data sets under the cap.
+    """
+    names = {name, *cap.aliases}
+    seen = {*known, *((other, DataIdentity(other)) for other in (name, *datasets) if os.path.isabs(other))}
+    own = {data for other, data in seen if other in names or is_inside(data.path, name)}
+    return names | {other for other, data in seen if any(ours.overlaps(data) for ours in own)}
+
+
 class Ledger:
-    def __init__(self, path: Path | str | None = None) -> None:
-        self.path = Path(path or home_folder() / "ledger.sqlite").expanduser().resolve()
+    """With ``holds_data`` false it is a server's list of runs, which no cap concerns and which has no markers."""
+
+    def __init__(self, path: Path | str | None = None, holds_data: bool = True) -> None:
+        given = Path(path or home_folder() / "ledger.sqlite").expanduser()
+        self.path, self._given = given.resolve(), given.parent.resolve() / given.name
+        self.markers = marker.marker_paths(self._given) if holds_data else ()
+
+    @property
+    def begun(self) -> bool:
+        """Whether there is a ledger, or ought to be one."""
+        return any(map(os.path.exists, (self.path, *self.markers)))
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, checked: bool = True) -> Iterator[sqlite3.Connection]:
         """Holds the write lock throughout, so that nothing comes between a check and its charge."""
         try:
+            if checked and any(map(os.path.exists, self.markers)) and not self.path.exists():
+                raise self._lost("it was deleted or moved, and only its marker is left")
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             with closing(sqlite3.connect(self.path, timeout=600, isolation_level=None)) as database:
                 database.execute("PRAGMA synchronous = EXTRA")
-                database.execute("BEGIN IMMEDIATE")
-                self._prepare(database)
+                tables = self._begin(database, checked)
                 yield database
-                database.execute("COMMIT")
+                if database.total_changes:
+                    database.execute("COMMIT")
+                    self._begin(database, checked, mark=True)  # Under the lock again, so no marker goes backwards.
+                    if checked and self.markers and not any(tables.values()):
+                        console.note(f"Started a new ledger, {self.path}. It knows of no earlier runs or caps.")
         except (sqlite3.Error, OSError) as error:
             raise RunError(
-                f"Can't use the ledger {self.path}: {error}. Check the path, its permissions and the free "
-                "space. If the file is damaged, restore it from a backup: a new one forgets what was spent."
+                f"Can't use the ledger {self.path}: {error}. Check the path, its permissions and the free space. "
+                f"If the file is damaged, restore its latest backup, or start afresh with {self._reset_command}."
             ) from error
 
-    def _prepare(self, database: sqlite3.Connection) -> None:
+    def _begin(self, database: sqlite3.Connection, checked: bool, mark: bool = False) -> marker.Tables:
+        database.execute("BEGIN IMMEDIATE")
         if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-            for table, columns in _TABLES.items():
-                database.execute(f"CREATE TABLE {table} ({columns}, {_NOW})")
-                for change in ("UPDATE", "DELETE"):
-                    database.execute(
-                        f"CREATE TRIGGER no_{change}_{table} BEFORE {change} ON {table} "
-                        "BEGIN SELECT RAISE(ABORT, 'the ledger is append-only'); END"
-                    )
             database.execute(f"PRAGMA application_id = {_APPLICATION}")
-            database.execute(f"PRAGMA user_version = {FORMAT}")
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise RunError(f"{self.path} is a database, but not a hushtune ledger. Give --ledger another file.")
-        if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+        if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise RunError(f"The ledger {self.path} was written by a newer hushtune. Upgrade hushtune.")
+        if version < FORMAT:
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+        for table, columns in _TABLES.items():
+            database.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns}, {_NOW})")
+            for change in ("UPDATE", "DELETE"):
+                database.execute(
+                    f"CREATE TRIGGER IF NOT EXISTS no_{change}_{table} BEFORE {change} ON {table} "
+                    "BEGIN SELECT RAISE(ABORT, 'the ledger is append-only'); END"
+                )
+        tables = {table: database.execute(f"SELECT * FROM {table} ORDER BY rowid").fetchall() for table in _TABLES}
+        if checked and (fault := marker.mismatch(self.markers, tables)):
+            raise self._lost(f"{fault}. It may have been emptied, replaced, or put back from an older copy")
+        if checked or mark:
+            marker.update(self.markers, tables)
+        return tables
+
+    @property
+    def _reset_command(self) -> str:
+        option = "" if self._given == Ledger()._given else f" --ledger {shlex.quote(str(self._given))}"
+        return f"'hushtune ledger reset{option}'"
+
+    def _lost(self, cause: str) -> RunError:
+        return RunError(
+            f"The ledger {self.path} can't be trusted: {cause}. Going on would forget caps and what was spent. "
+            f"Restore its latest copy. If there is none, start afresh with {self._reset_command}, or add --keep "
+            "to that to go on with what the file still holds."
+        )
+
+    def _unknown_charge(self) -> RunError:
+        return RunError(
+            f"This run was charged to the ledger {self.path}, which no longer has that charge: it was deleted, "
+            "replaced or reset, and may have lost caps too. Restore the ledger's latest copy and resume, or set "
+            "the caps again and start a new run."
+        )
 
     def set_cap(self, dataset: str, cap: Cap, alias: str | None = None) -> None:
         """The latest cap holds. Earlier ones stay on record. Runs under an ``alias`` share the cap."""
@@ -132,6 +188,16 @@ class Ledger:
             row = (dataset, cap.epsilon, cap.delta, alias)
             database.execute("INSERT INTO caps (dataset, epsilon, delta, alias) VALUES (?, ?, ?, ?)", row)
 
+    def identify(self, dataset: str, identity: DataIdentity) -> None:
+        """Record that this data goes by the name ``dataset``."""
+        with self._transaction() as database:
+            _identify(database, dataset, identity)
+
+    def record_reset(self, reason: str) -> None:
+        """Accept the file as it is, whatever the markers say, and record that."""
+        with self._transaction(checked=False) as database:
+            database.execute("INSERT INTO resets (reason) VALUES (?)", (reason,))
+
     def caps(self) -> dict[str, Cap]:
         with self._transaction() as database:
             return _caps(database)
@@ -140,40 +206,89 @@ class Ledger:
         with self._transaction() as database:
             return _entries(database, "1", ())
 
-    def charge(self, entry: Entry, dry_run: bool = False) -> None:
-        """Record the entry, or refuse it. An entry that is on record already costs nothing more."""
+    def identities(self) -> list[tuple[str, DataIdentity]]:
         with self._transaction() as database:
-            for known in _entries(database, "id = ?", (entry.id,)):
-                if any(getattr(known, key) != getattr(entry, key) for key in ("dataset", "unit", "guarantee", "runs")):
+            return _identities(database)
+
+    def resets(self) -> list[tuple[str, str]]:
+        with self._transaction() as database:
+            return database.execute("SELECT time, reason FROM resets ORDER BY rowid").fetchall()
+
+    def charge(self, entry: Entry, dry_run: bool = False, paid: bool = False) -> None:
+        """Record the entry, or refuse it. One on record costs nothing more, and one that was ``paid`` must be."""
+        with self._transaction() as database:
+            if known := _entries(database, "id = ?", (entry.id,)):
+                if any(getattr(known[0], k) != getattr(entry, k) for k in ("dataset", "unit", "guarantee", "runs")):
                     raise BudgetError(
                         "This run's plan is not the one that the ledger was charged for. Start a new run."
                     )
-                return
-            earlier = _entries(database, "1", ())
-            _same_unit(entry, [other for other in earlier if other.dataset == entry.dataset])
-            for name, cap in _caps(database).items():
-                if cap.covers(name, entry.dataset):
-                    _within_cap(entry, [other for other in earlier if cap.covers(name, other.dataset)], name, cap)
+            elif paid:
+                raise self._unknown_charge()
+            else:
+                remedy = "Use the same --unit, or start a separate account with --dataset NAME."
+                _same_unit(entry, _entries(database, "dataset = ?", (entry.dataset,)), remedy)
+                for name, cap, earlier in _caps_on(database, entry):
+                    _within_cap(entry, earlier, name, cap)
+                self._charge_default(entry, dry_run)
             if not dry_run:
+                _identify(database, entry.dataset, entry.identity)
                 runs = json.dumps([[plan.to_json() for plan in run] for run in entry.runs])
                 database.execute(
-                    "INSERT INTO entries (id, dataset, unit, kind, guarantee, runs, place) VALUES (?,?,?,?,?,?,?)",
+                    "INSERT OR IGNORE INTO entries (id, dataset, unit, kind, guarantee, runs, place) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?)",
                     (entry.id, entry.dataset, entry.unit, entry.kind, entry.guarantee, runs, entry.place),
                 )
+
+    def _charge_default(self, entry: Entry, dry_run: bool) -> None:
+        """A cap in the default ledger holds for runs that name another ledger, so they are charged to both."""
+        default = Ledger()
+        if not (self.markers and default.begun) or (default.path.exists() and default.path.samefile(self.path)):
+            return
+        with default._transaction() as database:
+            if not _caps_on(database, entry):
+                return
+        notice = f"The default ledger, {default.path}, has a cap on this data, which holds whatever --ledger says."
+        try:
+            default.charge(entry, dry_run)
+        except BudgetError as error:
+            raise BudgetError(f"{notice} {error}") from None
+        if not dry_run:
+            console.warn(f"{notice} The run is charged there too.")
 
     def sealed(self) -> set[str]:
         with self._transaction() as database:
             return {run_id for (run_id,) in database.execute("SELECT id FROM seals")}
 
     def seal(self, run_id: str, digest: str) -> None:
-        """Tie a charge to one result, so that a copy of an unfinished run can't release a second."""
+        """Tie a charge to one result. ``run_id`` is an entry's id, or that id, a slash and the name of a part."""
         with self._transaction() as database:
+            if not _entries(database, "id = ?", (run_id.partition("/")[0],)):
+                raise self._unknown_charge()
             database.execute("INSERT OR IGNORE INTO seals (id, digest) VALUES (?, ?)", (run_id, digest))
             if database.execute("SELECT digest FROM seals WHERE id = ?", (run_id,)).fetchone()[0] != digest:
-                raise BudgetError(
-                    "This run's charge has already paid for a release, from another copy of its folder. "
-                    "Use that release, or start a new run."
-                )
+                raise BudgetError(ALREADY_PAID)
+
+
+def _identities(database: sqlite3.Connection) -> list[tuple[str, DataIdentity]]:
+    rows = [(name, json.loads(text)) for name, text in database.execute("SELECT dataset, identity FROM identities")]
+    return [(name, DataIdentity(path, tuple(folders), tuple(sample))) for name, (path, folders, sample) in rows]
+
+
+def _identify(database: sqlite3.Connection, dataset: str, identity: DataIdentity) -> None:
+    if identity != DataIdentity() and (dataset, identity) not in _identities(database):
+        row = (dataset, json.dumps(astuple(identity)))
+        database.execute("INSERT INTO identities (dataset, identity) VALUES (?, ?)", row)
+
+
+def _caps_on(database: sqlite3.Connection, entry: Entry) -> list[tuple[str, Cap, list[Entry]]]:
+    """Each cap that holds for the entry, with its name and the entries that count against it."""
+    earlier, known = _entries(database, "1", ()), [*_identities(database), (entry.dataset, entry.identity)]
+    datasets = {other.dataset for other in (*earlier, entry)}
+    return [
+        (name, cap, [other for other in earlier if other.dataset in names])
+        for name, cap in _caps(database).items()
+        if entry.dataset in (names := covered_names(name, cap, datasets, known))
+    ]
 
 
 def _caps(database: sqlite3.Connection) -> dict[str, Cap]:
@@ -200,7 +315,7 @@ def _read_runs(text: str) -> Runs:
     return tuple(tuple(map(Plan.from_json, run)) for run in json.loads(text))
 
 
-def _same_unit(entry: Entry, earlier: list[Entry]) -> None:
+def _same_unit(entry: Entry, earlier: list[Entry], remedy: str) -> None:
     def named(unit: str | None) -> str:
         return "one image" if unit is None else f"the column '{unit.casefold()}'"
 
@@ -208,22 +323,23 @@ def _same_unit(entry: Entry, earlier: list[Entry]) -> None:
         if other.guarantee and entry.guarantee and named(other.unit) != named(entry.unit):
             raise BudgetError(
                 f"The ledger keeps '{other.dataset}' with {named(other.unit)} as its unit, and this run's unit "
-                f"is {named(entry.unit)}. Epsilons of different units can't be added. Use the same --unit, or "
-                "start a separate account with --dataset NAME."
+                f"is {named(entry.unit)}. Epsilons of different units can't be added. {remedy}"
             )
 
 
 def _within_cap(entry: Entry, earlier: list[Entry], name: str, cap: Cap) -> None:
-    _same_unit(entry, earlier)
+    _same_unit(entry, earlier, f"The cap on '{name}' covers both, so use the same --unit.")
+    shared = "" if entry.dataset == name else f" It holds for '{entry.dataset}', which shares its path or images."
     if not entry.guarantee:
         raise BudgetError(
             f"'{name}' has a cap of epsilon {cap.epsilon:g}, which refuses audits and runs without a "
-            "guarantee. Use a finite --epsilon and no --insecure-noise-seed, or use public data."
+            f"guarantee.{shared} Use a finite --epsilon and no --insecure-noise-seed, or use public data."
         )
     used, charge = spent(earlier, cap), entry.charge(cap)
     if used + charge > cap.epsilon:
         raise BudgetError(
             f"This would pass the cap on '{name}': of epsilon {cap.epsilon:g} at delta {cap.delta:g}, "
             f"{used:.4g} is spent and {max(0.0, cap.epsilon - used):.4g} is left, but the plan's charge is "
-            f"{charge:.4g}. Nothing was charged. Lower --epsilon, or have the cap raised with 'hushtune ledger cap'."
+            f"{charge:.4g}.{shared} Nothing was charged. Lower --epsilon, or have the cap raised with "
+            "'hushtune ledger cap'."
         )

@@ -1,10 +1,8 @@
-"""A run's life: propose, open and charge, checkpoint, publish."""
+"""One run: what is proposed, the record that a resumed run must match, and its statement."""
 
 import json
 import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from hushtune import console
-from hushtune.errors import HushtuneError, RunError
-from hushtune.files import lock_folder, read_json, sync, to_json, write_json
+from hushtune.errors import RunError
+from hushtune.files import read_json, to_json, write_json
 from hushtune.options.training import TrainingOptions
-from hushtune.privacy.ledger import Entry, Ledger, Runs
+from hushtune.privacy.identity import DataIdentity
+from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import Statement, make_statement
 from hushtune.runs import release
+from hushtune.runs.store import METRICS, RECORD, RunStore
 
 FORMAT = 1
-_RECORD = "run.json"
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
 PLACES = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
 _FREE_ON_RESUME = PLACES | {
@@ -52,7 +51,7 @@ class Proposal:
     settings: Mapping[str, Any]
     notes: Sequence[str] = ()
     parents: Sequence[Statement] = ()
-    paths: Sequence[str] = ()  # Where the data lies, whatever name it goes by.
+    identity: DataIdentity = field(default_factory=DataIdentity)
     party_units: Mapping[str, str | None] = field(default_factory=dict)  # Of parties whose unit is not unit_column.
 
     @property
@@ -71,7 +70,7 @@ class Prepaid:
 
 def check_out(out: Path, resume: bool) -> None:
     """Refuse a folder that can't take the run, before any slow work."""
-    started = (out / "private" / _RECORD).is_file()
+    started = (out / "private" / RECORD).is_file()
     if resume and not started:
         raise RunError(f"There is no run to resume in {out}. Check --out, or leave out --resume to start one.")
     if started and not resume:
@@ -83,14 +82,16 @@ def check_out(out: Path, resume: bool) -> None:
 class RunFolder:
     """An open run, paid for and locked."""
 
-    def __init__(self, proposal: Proposal, record: dict[str, Any], sweep: Runs) -> None:
-        self.proposal, self._sweep = proposal, sweep
+    def __init__(self, proposal: Proposal, record: dict[str, Any], prepaid: Prepaid | None) -> None:
+        self.proposal, self._sweep = proposal, prepaid.entry.runs if prepaid else ()
         self.path = proposal.options.out
         self.private = self.path / "private"
         self.id: str = record["id"]
         self.plans = {name: Plan.from_json(plan) for name, plan in record["plans"].items()}
         self.settings: dict[str, Any] = record["settings"]
         self.weights = release.weights_folder(self.path, proposal.guarantee)
+        ledger = Ledger(proposal.options.ledger, holds_data=proposal.command != "server")
+        self.store = RunStore(self.path, ledger, [_entry(self, prepaid)])
 
     @property
     def finished(self) -> bool:
@@ -109,7 +110,7 @@ class RunFolder:
         )
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
-        write_json(self.private / "metrics.json", {"format": FORMAT, **metrics})
+        write_json(self.private / METRICS, {"format": FORMAT, **metrics})
 
     def publish(self, export: Callable[[Path], Mapping[str, Any]]) -> release.Run:
         """The last step: make ``release/`` appear at once, or ``private/model/`` if there is no guarantee.
@@ -117,16 +118,7 @@ class RunFolder:
         ``export`` writes the weights into an empty folder and returns their public description, which has at
         least ``kind``, ``classes``, ``base_model`` and ``method``, and may have ``usage``, Markdown for the card.
         """
-        staged, partial = self.private / "staged", self.private / "staged.part"
-        if not staged.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            release.write_release(partial, export, self.statement())
-            partial.rename(staged)
-        hashes = read_json(staged / release.STATEMENT)["weights_sha256"]
-        Ledger(self.proposal.options.ledger).seal(self.id, json.dumps(hashes, sort_keys=True))
-        staged.rename(self.weights)
-        sync(self.weights.parent)
+        self.store.publish(self.id, lambda into: release.write_release(into, export, self.statement()), self.weights)
         return release.Run.read(self.path)
 
 
@@ -135,32 +127,18 @@ def open_run(proposal: Proposal, prepaid: Prepaid | None = None) -> Iterator[Run
     """Start or resume a run. It is charged once, and a refusal leaves nothing behind."""
     options, out = proposal.options, proposal.options.out
     check_out(out, options.resume)
-    ledger, record = Ledger(options.ledger), _new_record(proposal, prepaid)
+    record = _new_record(proposal, prepaid)
     if options.resume:
-        record = _same_run(read_json(out / "private" / _RECORD), record, out)
-    folder = RunFolder(proposal, record, prepaid.entry.runs if prepaid else ())
-    entry = _entry(folder, prepaid)
+        record = _same_run(read_json(out / "private" / RECORD), record, out)
+    folder = RunFolder(proposal, record, prepaid)
     if not options.resume:
-        ledger.charge(entry, dry_run=True)
-        created = _create(out, record)
-    lock = lock_folder(folder.private, f"Another process is working on {out}. Wait for it, or stop it and resume.")
-    try:
-        try:
-            ledger.charge(entry)
-        except HushtuneError:
-            if not options.resume:  # Another run took the last of the cap since the dry run.
-                shutil.rmtree(created)
-            raise
+        folder.store.start({RECORD: record}, prepaid is not None)
+    with folder.store.open():
+        folder.store.resume(folder.id, folder.weights)
         if prepaid is None:
             verb = "Resuming at no new charge under" if options.resume else "Recorded under"
-            console.note(f"{verb} the data set '{proposal.dataset}' in the ledger {ledger.path}")
+            console.note(f"{verb} the data set '{proposal.dataset}' in the ledger {folder.store.ledger.path}")
         yield folder
-    except OSError as error:
-        raise RunError(
-            f"Can't go on with {out}: {error}. Free some space or fix the cause, then add --resume."
-        ) from error
-    finally:
-        lock.release()
 
 
 def _entry(folder: RunFolder, prepaid: Prepaid | None) -> Entry:
@@ -175,6 +153,7 @@ def _entry(folder: RunFolder, prepaid: Prepaid | None) -> Entry:
             proposal.guarantee,
             (plans,),
             place,
+            identity=proposal.identity,
         )
     if prepaid.entry.runs[prepaid.index] != plans or prepaid.entry.dataset != proposal.dataset:
         raise RunError(f"The plan of {folder.path} is not the one that its sweep paid for. Start a new sweep.")
@@ -216,20 +195,3 @@ def _same_run(stored: dict[str, Any], now: dict[str, Any], out: Path) -> dict[st
             "Put them back as they were, or start a new run with another --out."
         )
     return stored
-
-
-def _create(out: Path, record: dict[str, Any]) -> Path:
-    """``private/`` appears with its record inside, so a run can resume from the moment that it exists."""
-    created = out / "private" if out.exists() else out
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=out, prefix=".private-"))  # Mode 0700.
-        try:
-            write_json(scratch / _RECORD, record)
-            scratch.rename(out / "private")
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        sync(out)
-    except OSError as error:
-        raise RunError(f"Can't start a run in {out}: {error.strerror}. Choose another --out.") from error
-    return created

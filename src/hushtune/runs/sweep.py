@@ -8,21 +8,22 @@ import json
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hushtune.errors import HushtuneError, RunError
-from hushtune.files import lock_folder, make_private_folder, read_json, to_json, write_json
+from hushtune.errors import BudgetError, RunError
+from hushtune.files import read_json, to_json
 from hushtune.options.sweep import describe, show, varying
 from hushtune.options.training import TrainingOptions
+from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.privacy.plan import Plan
 from hushtune.runs.folder import PLACES, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
+from hushtune.runs.store import RunStore
 
 FORMAT = 1
 RECORD = Path("private", "sweep.json")
@@ -56,8 +57,13 @@ class Cell:
         return weights_folder(self.path, self.prepaid.entry.guarantee).is_dir()
 
     def lost(self, ledger: Ledger) -> bool:
-        """Whether the run gave its one result, and that result is gone. A staged result only awaits its move."""
-        return not (self.finished or (self.path / "private" / "staged").is_dir()) and self.id in ledger.sealed()
+        """Whether the run gave its one result, and that result is not here. A staged result is moved into place."""
+        if self.id not in ledger.sealed():
+            return False
+        with suppress(BudgetError):
+            store = RunStore(self.path, ledger, [self.prepaid.entry])
+            store.resume(self.id, weights_folder(self.path, self.prepaid.entry.guarantee))
+        return not self.finished
 
     def proposal(self, command: str, options: TrainingOptions) -> Proposal:
         """The stored plans and settings, which hold whatever the defaults have become since."""
@@ -73,13 +79,17 @@ class SweepFolder:
         self.path, self.record = path, record
         runs = record["runs"]
         places: dict[int, Prepaid] = {}
+        data_path, folders, sample = record.get("identity", ("", (), ()))
+        identity = DataIdentity(data_path, tuple(folders), tuple(sample))
         # The entry without a guarantee comes first: it spends nothing, so a refusal of the other wastes nothing.
         self.entries: list[Entry] = []
         for guarantee, suffix in ((False, "-no-guarantee"), (True, "")):
             if members := [number for number, run in enumerate(runs) if run["guarantee"] == guarantee]:
                 plans = tuple(tuple(map(Plan.from_json, runs[number]["plans"].values())) for number in members)
                 key, place = record["id"] + suffix, str(path.resolve())
-                entry = Entry(key, record["dataset"], record["unit"], "sweep", guarantee, plans, place)
+                entry = Entry(
+                    key, record["dataset"], record["unit"], "sweep", guarantee, plans, place, identity=identity
+                )
                 self.entries.append(entry)
                 places |= {number: Prepaid(entry, index) for index, number in enumerate(members)}
         self.cells = [
@@ -117,6 +127,7 @@ class SweepFolder:
             "unit": first.unit_column,
             "ledger": str(Ledger(first.options.ledger).path),
             "data": data_fingerprint,
+            "identity": astuple(first.identity),
             "runs": runs,
         }
         return cls(path, json.loads(to_json(record)))
@@ -159,32 +170,17 @@ class SweepFolder:
         )
 
     def charge(self, ledger: Ledger, dry_run: bool = False) -> None:
-        """Entries that are on record already cost nothing more."""
-        for entry in self.entries:
-            ledger.charge(entry, dry_run)
+        RunStore(self.path, ledger, self.entries).charge(is_sweep(self.path), dry_run)
 
     @contextmanager
     def opened(self, ledger: Ledger, resume: bool) -> Iterator[None]:
-        """Hold the folder, paid for. The record is written before the charge, so that no charge lacks its sweep."""
-        self.charge(ledger, dry_run=True)
-        created = self.path / "private" if self.path.exists() else self.path
-        lock = lock_folder(
-            make_private_folder(self.path / "private"),
-            f"Another process is working on {self.path}. Wait for it, or stop it and resume.",
-        )
-        try:
-            if not resume:
-                check_out(self.path, resume)  # Again, as another process may have come while this one planned.
-                write_json(self.path / RECORD, self.record)
-            try:
-                self.charge(ledger)
-            except HushtuneError:
-                if not resume:  # Another run took the last of the cap since the dry run.
-                    shutil.rmtree(created)
-                raise
+        """Hold the folder, paid for."""
+        store = RunStore(self.path, ledger, self.entries)
+        if not resume:
+            check_out(self.path, resume)  # Again, as another process may have come while this one planned.
+            store.start({RECORD.name: self.record})
+        with store.open():
             yield
-        finally:
-            lock.release()
 
 
 def is_sweep(path: Path) -> bool:
@@ -197,10 +193,8 @@ def check_out(out: Path, resume: bool) -> None:
         raise RunError(f"There is no sweep to resume in {out}. Check --out, or leave out --resume to start one.")
     if is_sweep(out) and not resume:
         raise RunError(f"{out} already holds a sweep. Add --resume to go on with it, or choose another --out.")
-    if not resume and out.exists():
-        leftovers = (out / "private", out / "private" / "lock")  # Of a kill before the record was written.
-        if not out.is_dir() or any(p not in leftovers and not p.name.startswith(".") for p in out.rglob("*")):
-            raise RunError(f"{out} is not an empty folder, and holds no sweep to --resume. Choose another --out.")
+    if not resume and out.exists() and (not out.is_dir() or any(not p.name.startswith(".") for p in out.iterdir())):
+        raise RunError(f"{out} is not an empty folder, and holds no sweep to --resume. Choose another --out.")
 
 
 def given(options: TrainingOptions) -> dict[str, Any]:
