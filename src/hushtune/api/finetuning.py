@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hushtune import console
-from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data import Data, ImageSet
 from hushtune.data.identity import data_identity
 from hushtune.errors import DataError
@@ -69,6 +69,7 @@ class Job:
     """A planned run, which can be run once."""
 
     def __init__(self, data: Data, options: FinetuneOptions, module: nn.Module | None) -> None:
+        check_publishable(data, options)
         self.data, self.options = data, options
         self._device = choose_device(options.device)
         if options.tensorboard:

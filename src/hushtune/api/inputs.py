@@ -1,11 +1,13 @@
 """The data and model of a training call, whether they come as paths or as objects."""
 
+import math
 import os
 from typing import Any, TypeVar
 
 from torch import nn
 
 from hushtune.data import Data, load_data
+from hushtune.data.publishing import class_list_problem
 from hushtune.errors import DataError
 from hushtune.options.training import TrainingOptions
 
@@ -24,6 +26,14 @@ def split_keywords(kind: type[T], keywords: dict[str, Any]) -> tuple[T, nn.Modul
 
 def read_data(data: Any, options: TrainingOptions, test: Any = None) -> Data:
     return data if isinstance(data, Data) else load_data(data, options, options.test if test is None else test)
+
+
+def check_publishable(data: Data, options: TrainingOptions, site_names_problem: str | None = None) -> None:
+    """Refuse names from the data that a release should not hold. A run that is paid for already may finish."""
+    if options.epsilon == math.inf or options.insecure_noise_seed is not None or options.resume:
+        return
+    if problem := (None if options.classes else class_list_problem(data.train)) or site_names_problem:
+        raise DataError(problem)
 
 
 def ledger_name(data: Data, options: TrainingOptions) -> str:

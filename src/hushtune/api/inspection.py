@@ -9,6 +9,7 @@ from PIL import Image
 
 from hushtune.data import Data, ImageSet, survey_data
 from hushtune.data.findings import duplicate_groups, leaked_images, shared_units
+from hushtune.data.publishing import class_list_problem
 from hushtune.options.inspection import InspectOptions
 
 _COMMONEST = 20
@@ -19,21 +20,22 @@ def inspect(data: Any, **keywords: Any) -> dict[str, Any]:
     """Check every image and sum up the result, as plain JSON. With ``out``, write it as a page too."""
     options = InspectOptions.build(**keywords)
     if options.out is None:
-        return _summary(survey_data(data, options, options.test))
+        return _summary(survey_data(data, options, options.test), options)
     # These take seconds to import, which a plain inspection needn't wait for.
     from hushtune.models import Preprocess
     from hushtune.reporting.inspection import write_inspection
 
     preprocess = Preprocess.for_model(options.model, options.revision, options.image_size)
     found = survey_data(data, options, options.test)
-    summary = _summary(found)
+    summary = _summary(found, options)
     write_inspection(options.out, summary, _contact_sheet(found.train, preprocess), preprocess.size)
     return summary
 
 
-def _summary(data: Data) -> dict[str, Any]:
+def _summary(data: Data, options: InspectOptions) -> dict[str, Any]:
     train, test = data.train, data.test
     splits = {"train": _counts(train)} | ({"test": _counts(test)} if test else {})
+    problem = None if options.classes else class_list_problem(train)
     return {
         "format": 1,
         "images": len(train),
@@ -52,7 +54,7 @@ def _summary(data: Data) -> dict[str, Any]:
         "duplicates": [[train.name(index) for index in group] for group in duplicate_groups(train)],
         "test_images_in_train": [test.name(index) for index in leaked_images(train, test)] if test else [],
         "units_in_both": shared_units(train, test) if test else [],
-        "warnings": list(data.warnings),
+        "warnings": [*([f"Private training refuses this data. {problem}"] if problem else []), *data.warnings],
     }
 
 

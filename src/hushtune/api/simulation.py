@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hushtune import console
-from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data.identity import data_identity
 from hushtune.errors import OptionError
 from hushtune.federated import metrics as figures
@@ -81,6 +81,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
     loaded = read_data(data, options, test)
     train = loaded.train
     sites = partition.deal(train, loaded.test, options.seed)
+    check_publishable(loaded, options, None if options.public_site_names else sites.names_problem)
     federation = sites.federation(options, loaded.named_classes, tensor_shape(loaded, model))
     twin = _twin(options, federation)
     method = registry.build_method(federation, model=model)

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushtune.data.checking import Checked, check_images
-from hushtune.data.classes import as_number, check_class_count, classes_held, name_labels, read_class_file, respelt
+from hushtune.data.classes import (
+    as_number,
+    check_class_count,
+    classes_held,
+    lists_values,
+    name_labels,
+    read_class_file,
+    respelt,
+)
 from hushtune.data.columns import label_key, match_column, tidy
 from hushtune.data.datasets import DatasetItems
 from hushtune.data.faults import check_limit, printable, quoted
@@ -32,7 +40,8 @@ class Assembler:
 
     def __init__(self, options: DataOptions):
         self.options = options
-        self.file_classes = read_class_file(options.classes, options) if options.classes else None
+        self.file_classes = read_class_file(options.class_file, options) if options.class_file else None
+        self._by_value = False  # Once true, it holds for the test data too.
         self.skipped: list[Skipped] = []
         self._warnings: list[str] = []
         self._spellings: set[str] = set()
@@ -51,7 +60,8 @@ class Assembler:
         labels = {listing.labels[row] for row in listing.rows}
         check_class_count(labels, self.options)
         known = self.file_classes or listing.label_names
-        names = name_labels(labels, listing, known)
+        self._by_value |= bool(known and lists_values(labels, known))
+        names = name_labels(labels, listing, None if self._by_value else known)
         bare = names and not known and all(as_number(name) is not None for name in names.values())
         if bare and classes and all(as_number(name) is None for name in classes):
             if not by_place:

@@ -65,6 +65,13 @@ def distinct_names(names: Iterable[str], origin: str) -> tuple[str, ...]:
     return tidied
 
 
+def lists_values(labels: Collection[str], names: Sequence[str]) -> bool:
+    """Whether ``names`` lists the integer labels themselves, such as 20, 35 and 50, which can't be places in it."""
+    keys = set(map(label_key, names))
+    numbers = [number for label in labels if (number := as_number(label)) is not None and number >= 0]
+    return all(str(number) in keys for number in numbers) and any(number >= len(names) for number in numbers)
+
+
 def name_labels(labels: Collection[str], listing: Listing, names: Sequence[str] | None) -> dict[str, str]:
     """What each label is called: an integer stands for the name at its place in ``names``.
 

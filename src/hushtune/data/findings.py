@@ -11,7 +11,7 @@ from hushtune.data.faults import counted, quoted
 from hushtune.data.folders import SUBFOLDER
 from hushtune.data.imageset import ImageSet
 
-_PERSON = re.compile(
+PERSON = re.compile(
     r"(anon|anonymous|anonymized|anonymised|pseudo)?"
     r"(patient|pat|pt|subject|subj|participant|person|individual|donor|case|user|customer|student|child)"
     r"(id|ids|uid|no|nr|num|number|code|key|name|identifier|hash|ref)?"
@@ -46,7 +46,7 @@ def shared_units(train: ImageSet, test: ImageSet) -> list[str]:
 
 def person_columns(images: ImageSet) -> list[str]:
     """The columns that are named like a person's id."""
-    return [name for name, cells in images.columns.items() if _PERSON.fullmatch(header_key(name)) and any(cells)]
+    return [name for name, cells in images.columns.items() if PERSON.fullmatch(header_key(name)) and any(cells)]
 
 
 def warnings_about(train: ImageSet, test: ImageSet | None) -> Iterator[str]:

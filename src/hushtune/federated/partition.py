@@ -13,6 +13,7 @@ from hushtune import console
 from hushtune.data.columns import find_column, label_key, match_column, tidy
 from hushtune.data.faults import quoted
 from hushtune.data.imageset import ImageSet
+from hushtune.data.publishing import site_names_problem
 from hushtune.errors import DataError, OptionError
 from hushtune.federated.protocol import Federation
 from hushtune.options.simulate import MethodOptions
@@ -35,6 +36,8 @@ class Sites:
     test: Mapping[str, ImageSet]
     true_groups: Mapping[str, int] | None = None
     notes: tuple[str, ...] = ()
+    # Why the sites' names, if they were read from the data, should not be published.
+    names_problem: str | None = None
 
     def federation(
         self, options: MethodOptions, named_classes: bool = True, input_shape: tuple[int, ...] | None = None
@@ -154,7 +157,8 @@ class Partition:
             )
         sites = _split(train, owners, names)
         tests = self._tests_by_column(test, places, names) if test else {}
-        return Sites(sites, tests, self._groups(sites), (_PUBLIC_GROUPS,) if self.group_column else ())
+        notes = (_PUBLIC_GROUPS,) if self.group_column else ()
+        return Sites(sites, tests, self._groups(sites), notes, site_names_problem(train, homes, names))
 
     def _tests_by_column(self, test: ImageSet, places: Mapping[str, int], names: list[str]) -> dict[str, ImageSet]:
         column = match_column(test.columns, self.column)

@@ -7,10 +7,15 @@ from pydantic import Field
 from hushtune.options.base import Options
 
 MAX_PIXELS = 150_000_000
+FROM_DATA = "from-data"
 
 
 class DataOptions(Options):
-    classes: Path | None = Field(None, description="A file of class names, one a line, for integer labels.")
+    classes: Path | None = Field(
+        None,
+        description="A file of class names, one a line, which also names integer labels. "
+        f"Or {FROM_DATA}, to publish the data's own class names even if they look like ids, measurements or free text.",
+    )
     unit: str | None = Field(
         None,
         description="The column whose value is the privacy unit, such as a patient id. Default: one image.",
@@ -29,3 +34,9 @@ class DataOptions(Options):
     max_archive_gb: float = Field(
         200.0, gt=0, description="The limit on the unpacked size of a zip, .npz, IDX or Parquet file."
     )
+
+    @property
+    def class_file(self) -> Path | None:
+        """``classes``, unless it is the word from-data, before which a TOML file puts its own folder."""
+        is_word = self.classes is not None and self.classes.name == FROM_DATA and not self.classes.is_file()
+        return None if is_word else self.classes

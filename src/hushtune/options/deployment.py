@@ -118,6 +118,12 @@ class SitePolicy(FileOptions, DataOptions):
     insecure_noise_seed: int | None = Field(None, ge=0, description="For tests: repeatable noise, and no guarantee.")
 
     @model_validator(mode="after")
+    def _listed_classes(self) -> Self:
+        if self.class_file is None:
+            raise ValueError("classes must be the federation's file. A site's own list would tell what it holds.")
+        return self
+
+    @model_validator(mode="after")
     def _cap_or_seed(self) -> Self:
         if self.cap is None and self.insecure_noise_seed is None:
             raise ValueError("cap is required: the most epsilon that all runs together may spend, such as cap = 8.")

@@ -70,6 +70,9 @@ class SimulateOptions(MethodOptions, TrainingOptions):
     group_column: str | None = Field(
         None, description="With column:NAME, the column of each site's true group, for oracle and for scoring."
     )
+    public_site_names: bool = Field(
+        False, description="With column:NAME, publish the sites' names even if they look like ids or free text."
+    )
     twin: Path | None = Field(
         None, description="A finished run of the same sites with --epsilon inf, to measure fairness against."
     )
