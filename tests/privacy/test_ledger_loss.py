@@ -40,7 +40,7 @@ def another_ledger(path, older):
     other = Ledger(older.with_name("other.sqlite"))
     other.set_cap("scans", Cap(50, 1e-5))
     for key in "xyz":
-        other.charge(entry(key))
+        other.charge(entry(key, "other scans"))
     shutil.copy(other.path, path)
 
 

@@ -77,6 +77,9 @@ class Clipper:
         self.objective.list_modules()
         return self._clear((inputs, targets))
 
+    def refuse_if_spoiled(self) -> None:
+        """Never raises, because no pass can change the model. It is here for programs that call it."""
+
     def clipped_sum(self, load: Load, units: Tensor | int, draws: Draws = nullcontext) -> ClippedSum:
         """``load`` fetches examples by position. ``units`` has each one's unit, or counts one-example units.
 

@@ -22,10 +22,10 @@ class _ManifestFiles:
     """The files of several tables. A row with no file is called by its place in its table."""
 
     def __init__(self, files: Files, unnamed: dict[int, str]):
-        self.fetch, self._files, self._unnamed = files.fetch, files, unnamed
+        self.fetch, self.files, self._unnamed = files.fetch, files, unnamed
 
     def name(self, row: int) -> str:
-        return self._unnamed.get(row) or self._files.name(row)
+        return self._unnamed.get(row) or self.files.name(row)
 
 
 def manifest_splits(tree: Tree, folder: str, tables: Sequence[Table], options: DataOptions) -> Splits:
