@@ -92,7 +92,8 @@ def test_server_sites_and_operator_resume_a_run_at_no_new_charge(stored, charges
     assert hushtune.verify(out)
     for site in SITES:
         own = site_run(stored / "federation" / site, out)
-        assert (verified := hushtune.verify(own))
+        verified = hushtune.verify(own)
+        assert verified
         assert_holds(verified.statement["parties"], [{key: plans[site][key] for key in ("epsilon", "mechanisms")}])
         assert len(hushtune.load(own, site).predict(PICTURES)) == len(PICTURES)
 

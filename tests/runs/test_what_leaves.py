@@ -1,6 +1,7 @@
 """Two data sets that share only their public quantities give the same releases and messages, but for noisy numbers."""
 
 import hashlib
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,8 +62,8 @@ def worlds(tmp_path_factory):
 
 
 def header(tensors):
-    """All of a safetensors file but its numbers, whose count the header fixes."""
-    return tensors[: 8 + int.from_bytes(tensors[:8], "little")]
+    """All of a safetensors file but its numbers, whose count the header fixes, and their hash."""
+    return re.sub(rb'(sha256\\": \\")\w+', rb"\1", tensors[: 8 + int.from_bytes(tensors[:8], "little")])
 
 
 def hashes_in(*folders):
@@ -119,6 +120,19 @@ def test_the_releases_of_a_sweep(worlds, tmp_path):
         sweep = hushtune.sweep(grid, world.root / "all.csv", out=tmp_path / world.root.name, **options)
         found.append([public_part(run.path / "release") for run in sweep.runs])
     assert found[0] == found[1]
+
+
+def test_a_release_of_a_sweep_holds_no_class_counts_from_runs_that_deal_by_label(worlds, tmp_path):
+    grid, found = {"command": "simulate", "grid": {"partition": ["iid", "dirichlet:1"]}}, []
+    for world in worlds:
+        options = world.options({"model": "tiny/dinov2", "method": "fedavg", "rounds": 1, "sites": 2})
+        sweep = hushtune.sweep(grid, world.root / "all.csv", out=tmp_path / world.root.name, **options)
+        found.append([public_part(run.path / "release") for run in sweep.runs])
+        for run in sweep.runs:
+            assert hushtune.verify(run.path)
+            assert run.statement["composed"]["epsilon"] >= sweep.epsilon
+    assert found[0][0] == found[1][0]
+    assert found[0][1] != found[1][1]  # That release says that its sites reveal labels.
 
 
 def public_packet(packet, hashes):

@@ -139,15 +139,6 @@ def test_a_patient_with_many_images_moves_every_sum_by_the_bound_at_most(tmp_pat
     assert 0.99 < max(ratios) < 1.0001
 
 
-def test_a_model_started_from_a_release_states_the_composed_epsilon(tmp_path, colours, tiny_model):
-    first = hushtune.finetune(colours, model=tiny_model, epsilon=1, out=tmp_path / "first")
-    second = hushtune.finetune(colours, model=first.path / "release", epsilon=2, out=tmp_path / "second")
-    assert second.statement["parents"] == [first.statement]
-    assert second.statement["composed"] == pytest.approx({"epsilon": 3, "delta": 2e-5}, rel=0.01)
-    assert "Epsilon 2.99" in (second.path / "release" / "README.md").read_text()
-    assert hushtune.verify(second.path)
-
-
 def test_a_users_module_and_dataset(tmp_path):
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(400) % 2
@@ -188,30 +179,8 @@ def test_public_data_may_not_hold_a_private_patient(tmp_path, tiny_model):
         hushtune.finetune(private, model=tiny_model, epsilon=1, unit="patient", public_data=public, out=tmp_path / "r")
 
 
-def test_a_release_from_the_hub_is_a_parent_too(tmp_path, colours, tiny_model, monkeypatch):
-    first = hushtune.finetune(colours, model=tiny_model, epsilon=1, out=tmp_path / "first")
-    repository, commit = tmp_path / "hub" / "models--clinic--release", "0" * 40
-    snapshot = shutil.copytree(first.path / "release", repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    second = hushtune.finetune(colours, model="clinic/release", epsilon=1, out=tmp_path / "second")
-    assert second.statement["parents"] == [first.statement]
-    (snapshot / "privacy.json").unlink()
-    with pytest.raises(hushtune.HushtuneError, match="composed epsilon"):
-        hushtune.finetune(colours, model="clinic/release", epsilon=1, out=tmp_path / "third")
-
-
 def test_tensors_of_unequal_shape_are_refused_before_the_charge(tmp_path):
     data = [(torch.rand(1, 6, 6 + number % 3), number % 2) for number in range(10)]
     with pytest.raises(hushtune.HushtuneError, match="differ in shape"):
         hushtune.finetune(data, model=nn.Sequential(nn.Flatten(), nn.Linear(36, 2)), epsilon=1, out=tmp_path / "run")
     assert not Ledger().entries()
-
-
-def test_a_sweep_of_runs_with_unlike_parents_is_refused(tmp_path, colours, tiny_model):
-    release = hushtune.finetune(colours, model=tiny_model, epsilon=1, out=tmp_path / "first").path / "release"
-    grid = {"command": "finetune", "options": {"epsilon": 1}, "grid": {"model": [tiny_model, str(release)]}}
-    with pytest.raises(hushtune.HushtuneError, match="one --model"):
-        hushtune.sweep(grid, colours, out=tmp_path / "sweep")

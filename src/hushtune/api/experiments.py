@@ -202,7 +202,17 @@ def _announce(folder: SweepFolder, proposals: Sequence[Proposal]) -> None:
         )
         if any(plan.trusts_server for run in entry.runs for plan in run):
             console.note("That figure trusts the server, because some of the runs do.")
-        parents = {repr(parent): total(parent)[0] for proposal in proposals for parent in proposal.parents}
+        if any(cell.prepaid.fit_to_publish()[1] for cell in folder.cells if cell.prepaid.entry.guarantee):
+            console.note(
+                "But the plans of runs that deal sites by label hold class counts. The other runs' releases leave "
+                "those plans out and add their whole epsilons, so they state more. To avoid that, make two sweeps."
+            )
+        parents = {
+            repr(parent): total(parent)[0]
+            for proposal in proposals
+            if proposal.guarantee
+            for parent in proposal.parents
+        }
         if parents:
             console.note(f"The releases that they start from add epsilon {rounded_up(sum(parents.values()))} to that.")
     if others := sum(not cell.prepaid.entry.guarantee for cell in folder.cells):

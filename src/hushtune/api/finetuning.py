@@ -22,7 +22,8 @@ from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.ranks import ALONE, Ranks
 from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
-from hushtune.runs.release import Run, parent_statements
+from hushtune.runs.lineage import parent_statements
+from hushtune.runs.release import Run
 from hushtune.single_site.monitor import Monitor, require_tensorboard
 from hushtune.single_site.recipe import BACKBONE, Recipe, choose_recipe, poor_prospects
 from hushtune.single_site.selection import PublicSelector, read_public
@@ -90,7 +91,6 @@ class Job:
             self._public = read_public(options.public_data, data, options)
             notes.append("A checkpoint was chosen on images that were declared public. They are not protected.")
         fingerprints["public data"] = self._public.fingerprint() if self._public else ""
-        guarantee = plan.private and options.insecure_noise_seed is None
         self.proposal = Proposal(
             "finetune",
             options,
@@ -100,7 +100,7 @@ class Job:
             {_PARTY: plan},
             self._recipe.to_json(),
             notes,
-            parent_statements(source, guarantee, data.train.unit_column, options.revision),
+            parent_statements(source, options.counts_parents, data.train.unit_column, options.revision),
             data_identity(data, options),
         )
 

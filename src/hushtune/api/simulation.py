@@ -1,6 +1,5 @@
 """``hushtune.simulate``: deal the data to sites, run a federated method, and write the run."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,8 @@ from hushtune.federated.protocol import Federation, Method
 from hushtune.federated.simulation import Simulation
 from hushtune.options.simulate import SimulateOptions
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
-from hushtune.runs.release import Run, parent_statements
+from hushtune.runs.lineage import parent_statements
+from hushtune.runs.release import Run
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -97,7 +97,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
         plans,
         method.settings,
         (*sites.notes, *method.notes),
-        parent_statements(source, options.epsilon < math.inf, train.unit_column, options.revision),
+        parent_statements(source, options.counts_parents, train.unit_column, options.revision),
         data_identity(loaded, options),
     )
     return Job(proposal, method, sites, model, twin, loaded.test.fingerprint() if loaded.test else None)

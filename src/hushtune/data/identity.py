@@ -33,11 +33,11 @@ def _folders(data: Data, options: DataOptions) -> Iterator[str]:
 
 def path_identity(path: str) -> DataIdentity:
     """Of data whose options aren't known: of all image files under the path, or else of what a run would read."""
-    options, name = DataOptions(), dataset_name(path)
+    options, name = DataOptions.build(), dataset_name(path)
     tree, top = locate(Path(path), options)
     digests = []
     for file in () if tree.is_file(top) else walk(tree, top):
         if IMAGE_SUFFIX.search(file) and tree.is_file(file):
             with tree.open(file) as stream:
-                digests.append(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[arg-type]
+                digests.append(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[call-overload]
     return DataIdentity.of(name, (), digests) if digests else data_identity(survey_data(path, options), options)

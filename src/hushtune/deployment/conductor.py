@@ -22,14 +22,14 @@ from hushtune.federated.parties import Server, make_plans
 from hushtune.federated.protocol import Federation, Message, Method
 from hushtune.files import make_private_folder, read_json, write_json
 from hushtune.privacy.plan import Plan
-from hushtune.runs import release
+from hushtune.privacy.statement import common_unit
 from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Proposal, RunFolder, open_run
+from hushtune.runs.lineage import parent_statements
 
 FORMAT = 1
 _HELLO_SECONDS = 300.0
 _TOLERANCE = 0.02  # Calibration lands anywhere within 1% under the target.
-_MIXED_UNITS = "The sites have different privacy units. Each site's own statement gives its own."
 T = TypeVar("T")
 
 
@@ -169,8 +169,8 @@ class Conductor:
 
     def _proposal(self, agreement: Agreement, method: Method) -> Proposal:
         """The server holds no data, so its ledger is only a record of runs."""
-        columns = list(dict.fromkeys(site.unit_column for site in agreement.sites.values()))
-        column = None if None in columns else " or ".join(map(str, columns))
+        units = {name: site.unit_column for name, site in agreement.sites.items()}
+        column = common_unit(units.values())
         options = method.federation.options
         seed = options.insecure_noise_seed
         local = {"ledger": self._runs / "record.sqlite", "insecure_noise_seed": seed}
@@ -182,8 +182,9 @@ class Conductor:
             {"model": method.fingerprint},
             {site: Plan.from_json(plan) for site, plan in agreement.plans.items()},
             agreement.settings,
-            (*method.notes, jobs.SITE_NOTE, *[_MIXED_UNITS] * (len(columns) > 1)),
-            release.parent_statements(options.model, seed is None, column, options.revision),
+            (*method.notes, jobs.SITE_NOTE),
+            parent_statements(options.model, seed is None, column, options.revision),
+            party_units=units,
         )
 
     def _run_rounds(self, letter: dict[str, Any], method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:

@@ -33,6 +33,7 @@ from hushtune.privacy.plan import Plan
 from hushtune.runs import release
 from hushtune.runs.card import rounded_up
 from hushtune.runs.folder import Proposal, RunFolder, open_run
+from hushtune.runs.lineage import parent_statements
 
 # Whether a round fails might depend on the data, so the server doesn't get to try without end.
 _MOST_FAILURES = 3
@@ -210,7 +211,7 @@ class Desk:
             {policy.name: offer.plan},
             method.settings,
             (*method.notes, jobs.SITE_NOTE),
-            release.parent_statements(options.model, seed is None, train.unit_column, options.revision),
+            parent_statements(options.model, seed is None, train.unit_column, options.revision),
             identity=self._identity,
         )
         if not proposal.options.resume:

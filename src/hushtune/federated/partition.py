@@ -16,7 +16,7 @@ from hushtune.data.imageset import ImageSet
 from hushtune.data.publishing import site_names_problem
 from hushtune.errors import DataError, OptionError
 from hushtune.federated.protocol import Federation
-from hushtune.options.simulate import MethodOptions
+from hushtune.options.simulate import MethodOptions, deals_by_label
 
 Numbers = NDArray[np.int64]
 
@@ -95,7 +95,7 @@ class Partition:
                 f"The data has {train.unit_count} units, too few for {self.sites} sites. Use fewer sites."
             )
         names = [f"site-{number:0{max(2, len(str(self.sites - 1)))}}" for number in range(self.sites)]
-        if self.kind in ("dirichlet", "classes"):
+        if deals_by_label(self.kind):
             return self._by_label(names, train, test, seed)
         if self.kind == "flip" and len(self.groups) > len(train.classes):
             raise OptionError(

@@ -17,6 +17,7 @@ from hushtune.models.prompting.passes import text_features
 from hushtune.models.prompting.scoring import scores
 from hushtune.models.prompting.wording import class_endings
 from hushtune.runs.checkpoint import load_tensors
+from hushtune.runs.release import BASE_FOLDER
 
 
 def load_scorer(
@@ -60,7 +61,7 @@ def _frozen_model(
 ) -> PromptModel:
     if isinstance(given, nn.Module):
         raise OptionError("For a prompt, give the frozen model as a folder or a Hugging Face id, not as a module.")
-    name = str(given or (folder / stored.BASE_FOLDER if description["base_folder"] else description["base_model"]))
+    name = str(given or (folder / BASE_FOLDER if description["base_folder"] else description["base_model"]))
     revision = description["revision"] if name == description["base_model"] else None
     frozen = PromptModel(name, revision, description["image_size"], device)
     if frozen.fingerprint != description["base_sha256"]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from hushtune.digests import module_digests
 from hushtune.errors import ModelError
 from hushtune.models.cnn import SmallCNN
 from hushtune.models.hub import from_pretrained
@@ -46,6 +47,7 @@ class Backbone(nn.Module):
         self.network: Any = network.eval()
         self.preprocess, self.kind, self.name, self.processor = preprocess, kind, name, processor
         self.input_shape = input_shape or preprocess.shape
+        self.inherited = module_digests(network)  # What the model knew before it saw this run's data.
         self.adapters_are_ours = False  # Then they and the head are all that differs from the given model.
         self.own_code = False  # A user's module, even one of a stock kind, may do anything with its batch.
         for block in network.modules():

@@ -60,7 +60,7 @@ def export_model(
     head.load_state_dict({"weight": weight, "bias": bias})
     network = _with_head(copy.deepcopy(backbone.network).cpu(), backbone.head_name, head)
     description: dict[str, Any] = {"kind": backbone.kind, "classes": list(classes), "base_model": public_name(backbone)}
-    description |= {"head": backbone.head_name, "width": backbone.width}
+    description |= {"head": backbone.head_name, "width": backbone.width, "inherited": backbone.inherited}
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise ModelError("Training diverged: the weights are not finite. Start a new run with a lower --lr.")
     try:
@@ -128,11 +128,11 @@ def _merge_adapters(network: nn.Module) -> None:
 def _save_stock(network: Any, processor: Any, classes: Sequence[str], folder: Path) -> None:
     network.config.id2label = dict(enumerate(classes))
     network.config.label2id = {name: number for number, name in enumerate(classes)}
-    network.config.hushtune_statement = "privacy.json"  # Tells a later run, even from a hub, to look for it.
     network.config.problem_type = "single_label_classification"
     for config in (network.config, *(getattr(network.config, part) for part in network.config.sub_configs)):
         if config is not None:
             vars(config).pop("_name_or_path", None)
+            config.hushtune_statement = "privacy.json"  # It stays with a loaded module, and tells a later run to look.
     network.save_pretrained(folder)
     processor.save_pretrained(folder)
 

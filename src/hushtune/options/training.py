@@ -1,5 +1,6 @@
 """Options of the commands that train."""
 
+import math
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +25,11 @@ class TrainingOptions(DataOptions):
     )
     model: str | None = Field(None, description=f"A Hugging Face id, a local folder, or cnn. Default: {DEFAULT_MODEL}.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
+    public_model: bool = Field(
+        False,
+        description="Declare that the starting model never saw anyone in this data. Otherwise, if hushtune trained "
+        "it, its epsilon is added to this run's.",
+    )
     image_size: int | None = Field(
         None, ge=4, le=4096, description="The side of the model's input, in pixels. Default: the model's own."
     )
@@ -49,3 +55,8 @@ class TrainingOptions(DataOptions):
         "auto", description="For frozen features of training images: auto takes bfloat16 where it is faster."
     )
     resume: bool = Field(False, description="Go on with the interrupted run in --out, at no new charge.")
+
+    @property
+    def counts_parents(self) -> bool:
+        """Whether the statement has to add what the starting model has spent."""
+        return self.epsilon < math.inf and self.insecure_noise_seed is None and not self.public_model

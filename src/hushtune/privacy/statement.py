@@ -1,42 +1,44 @@
-"""Plans as ``privacy.json``, and the check that anyone can repeat from that file alone."""
+"""Plans as ``privacy.json``."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from hushtune.privacy import accounting
 from hushtune.privacy.plan import Plan
 
-FORMAT = 1
+FORMAT = 2
 Statement = dict[str, Any]
 
 LIMITS = (
     "The number of units, site membership, the class list, the starting model and the options count as public.",
     "The relation is zero-out. Replacing one unit by another costs about twice the epsilon.",
-    "Timing and floating-point side channels are not covered.",
+    "How long the training took is not covered.",
     "Other releases from the same data add to this epsilon.",
 )
+PUBLIC_MODEL = "The starting model was declared public. Whatever it had learned before is not covered."
 
 
 def make_statement(
     plans: Mapping[str, Plan],
-    unit_column: str | None,
+    units: Mapping[str, str | None],
     secret: bool = True,
     notes: Sequence[str] = (),
     parents: Sequence[Statement] = (),
     sweep: Sequence[Sequence[Plan]] = (),
-    party_units: Mapping[str, str | None] | None = None,
+    sweep_targets: Sequence[tuple[float, float]] = (),
 ) -> Statement:
-    """``parents`` state the releases that training started from; ``sweep`` is every run planned with this one.
+    """``units`` has each party's unit column, and ``parents`` state the training that this run started from.
 
-    Without ``secret`` randomness or without noise there is no guarantee, and every epsilon is null.
+    ``sweep`` has the runs that were planned with this one, itself included. Those whose plans may not be published
+    are in ``sweep_targets`` instead, by the (epsilon, delta) that they were asked to stay within.
+    Without ``secret`` randomness, without noise, or with a parent that has none, there is no guarantee.
     """
-    guarantee = secret and all(plan.private for plan in plans.values())
+    guarantee = secret and all(plan.private for plan in plans.values()) and all(p["guarantee"] for p in parents)
     statement: Statement = {
         "format": FORMAT,
         "guarantee": guarantee,
-        "unit_column": unit_column,
+        "unit_column": common_unit(units.values()),
         "relation": "zero-out",
         "sampling": "poisson",
         "accountant": {
@@ -47,18 +49,24 @@ def make_statement(
         "weights_sha256": {},
         "parents": list(parents),
         "parties": [
-            {"name": name, "unit_column": (party_units or {}).get(name, unit_column)}
-            | plan.to_json()
-            | ({} if guarantee else {"epsilon": None})
+            {"name": name, "unit_column": units[name]} | plan.to_json() | ({} if guarantee else {"epsilon": None})
             for name, plan in plans.items()
         ],
         "limits": [*LIMITS, *notes],
     }
     if guarantee and len(sweep) > 1:
         statement["sweep"] = [[plan.to_json() for plan in dict.fromkeys(run)] for run in sweep]
-    if guarantee and (parents or len(sweep) > 1):
-        statement["composed"] = _composed(statement)
+    if guarantee and sweep_targets:
+        statement["sweep_targets"] = [{"epsilon": epsilon, "delta": delta} for epsilon, delta in sweep_targets]
+    if guarantee and (parents or len(sweep) > 1 or sweep_targets):
+        statement["composed"] = compose(statement)
     return statement
+
+
+def common_unit(columns: Iterable[str | None]) -> str | None:
+    """What can be said of all parties: an image, if it is any party's unit."""
+    distinct = list(dict.fromkeys(columns))
+    return None if None in distinct else " or ".join(map(str, distinct))
 
 
 def total(statement: Statement) -> tuple[float, float]:
@@ -67,56 +75,13 @@ def total(statement: Statement) -> tuple[float, float]:
     return max(part["epsilon"] for part in parts), max(part["delta"] for part in parts)
 
 
-def _composed(statement: Statement) -> dict[str, float]:
+def compose(statement: Statement) -> dict[str, float]:
     """A sweep is one plan, and composes tightly. A parent was seen before this run was chosen, so it adds."""
     epsilon, delta = total({"parties": statement["parties"]})
     if "sweep" in statement:
         runs = [[Plan.from_json(plan) for plan in run] for run in statement["sweep"]]
         epsilon = accounting.joint_epsilon(runs, delta)
-    for parent in statement["parents"]:
-        more_epsilon, more_delta = total(parent)
+    targets = [(target["epsilon"], target["delta"]) for target in statement.get("sweep_targets", ())]
+    for more_epsilon, more_delta in (*map(total, statement["parents"]), *targets):
         epsilon, delta = epsilon + more_epsilon, delta + more_delta
     return {"epsilon": epsilon, "delta": delta}
-
-
-def recompute(party: dict[str, Any], grid: float) -> float:
-    plan = Plan.from_json(party)
-    return accounting.epsilon(plan.mechanisms, plan.delta, party.get("grid", grid))
-
-
-def problems(statement: Statement) -> list[str]:
-    """Where a statement's figures don't follow from its mechanisms. Empty if they all do."""
-    try:
-        return list(_problems(statement))
-    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        detail = f"it lacks the key {error}" if isinstance(error, KeyError) else str(error)
-        return [f"The statement is malformed: {detail}."]
-
-
-def _agree(stated: float, recomputed: float) -> bool:
-    return math.isclose(stated, recomputed, rel_tol=1e-4)  # Room for another machine's rounding.
-
-
-def _problems(statement: Statement) -> Iterator[str]:
-    for key, expected in (("format", FORMAT), ("relation", "zero-out"), ("sampling", "poisson")):
-        if statement[key] != expected:
-            yield f"Its {key} is {statement[key]!r}, and this version of hushtune checks {expected!r} only."
-    if not statement["parties"] or not statement.get("guarantee", True):
-        yield "It claims no guarantee."
-        return
-    for party in statement["parties"]:
-        recomputed = recompute(party, statement["accountant"]["grid"])
-        if not party["mechanisms"] or not _agree(party["epsilon"], recomputed):
-            yield f"'{party['name']}' states epsilon {party['epsilon']:.6g}, but its mechanisms give {recomputed:.6g}."
-        if party["trusts_server"] != Plan.from_json(party).trusts_server:
-            yield f"'{party['name']}' states trusts_server {party['trusts_server']}, unlike its mechanisms."
-    for parent in statement["parents"]:
-        yield from (f"In a parent: {problem}" for problem in _problems(parent))
-    if "sweep" in statement:
-        own = {Plan.from_json(party) for party in statement["parties"]}
-        if not any(own == set(map(Plan.from_json, run)) for run in statement["sweep"]):
-            yield "Its sweep doesn't list this run."
-    if statement["parents"] or "sweep" in statement or "composed" in statement:
-        stated, composed = statement["composed"], _composed(statement)
-        if not all(_agree(stated[key], value) for key, value in composed.items()):
-            yield f"It states a composed {stated}, but its parts give {composed}."

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hushtune.privacy import accounting, attack
@@ -10,6 +10,8 @@ from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import Statement, total
 
 _MOST_ROWS = 60
+_TRUSTED_SERVER = "**Not from the federation's server**, which saw sums without noise and was trusted to add it."
+_QUOTED_EPSILON = re.compile(r"(?:\bepsilon|\beps|[εϵ])(?:\W|\b(?:of|is|was)\b){0,12}?(\d*\.?\d+(?:e-\d+)?)", re.I)
 
 
 def rounded_up(epsilon: float) -> str:
@@ -52,22 +54,53 @@ def model_card(statement: Statement, description: Mapping[str, Any], usage: str 
     return "\n\n".join(sections + ([f"## How to use it\n\n{usage.strip()}"] if usage else [])) + "\n"
 
 
+def card_problems(card: str, statement: Statement, description: Mapping[str, Any] | None) -> Iterator[str]:
+    """A publisher may add to a card, but may neither change what it promises nor quote a smaller epsilon."""
+    card = " ".join(card.split())
+    promises = [_headline(statement), *_own_units(statement), *_parties(statement).splitlines()[2:]]
+    promises += [_TRUSTED_SERVER] * any(party["trusts_server"] for party in statement["parties"])
+    for promise in filter(lambda promise: promise not in card, promises):
+        yield f"The card doesn't agree with the statement. It should say: {promise}"
+    names = [*description["classes"], description["base_model"]] if description else []
+    for text in (*promises, *map(_text, names)):
+        card = card.replace(text, "") if _QUOTED_EPSILON.search(text) else card
+    for figure in _QUOTED_EPSILON.findall(card):
+        if float(figure) < 0.99 * total(statement)[0]:
+            yield f"The card quotes epsilon {figure}, but the statement's is {rounded_up(total(statement)[0])}."
+
+
+def _unit(column: str | None) -> str:
+    return "one training image" if column is None else f"all the images with one value of '{_text(column)}'"
+
+
+def _headline(statement: Statement) -> str:
+    epsilon, delta = total(statement)
+    return (
+        f"**Epsilon {rounded_up(epsilon)}, delta {delta:.3g}**, for {_unit(statement['unit_column'])}, labels included."
+    )
+
+
+def _own_units(statement: Statement) -> list[str]:
+    common = statement["unit_column"]
+    others = [party for party in statement["parties"] if party.get("unit_column", common) != common]
+    return [f"At {_text(party['name'])} the unit is {_unit(party['unit_column'])}." for party in others]
+
+
 def _protected(statement: Statement) -> str:
     epsilon, delta = total(statement)
-    column = statement["unit_column"]
-    unit = "one training image" if column is None else f"all the images with one value of '{_text(column)}'"
     found = float(attack.best_true_positive_rate(0.01, epsilon, delta))
     if "composed" not in statement and len(statement["parties"]) == 1:
         plan = Plan.from_json(statement["parties"][0])
         found = min(found, float(attack.trade_off(accounting.profile(plan.mechanisms, plan.grid), 0.01)))
     lines = [
-        f"## What is protected\n\n**Epsilon {rounded_up(epsilon)}, delta {delta:.3g}**, for {unit}, labels included.",
+        f"## What is protected\n\n{_headline(statement)}",
+        *_own_units(statement),
         "Whether or not that unit took part, these files would have come out almost the same. Someone who tests "
         "for it, and wrongly accuses 1% of those who didn't take part, finds at most "
         f"{min(100, math.ceil(1000 * found) / 10):g}% of those who did. Blind guessing finds 1%.",
     ]
     if "composed" in statement:
-        causes = ["every run of the sweep that it came from"] * ("sweep" in statement)
+        causes = ["every run of the sweep that it came from"] * ("sweep" in statement or "sweep_targets" in statement)
         causes += ["the release that it started from"] * bool(statement["parents"])
         lines.append(f"That epsilon includes {' and '.join(causes)}. The table below shows this run alone.")
     lines.append(
@@ -75,7 +108,7 @@ def _protected(statement: Statement) -> str:
         "even every other training image."
     )
     if any(party["trusts_server"] for party in statement["parties"]):
-        lines.append("**Not from the federation's server**, which saw sums without noise and was trusted to add it.")
+        lines.append(_TRUSTED_SERVER)
     return "\n\n".join(lines)
 
 

@@ -14,13 +14,14 @@ from hushtune.errors import RunError
 from hushtune.files import read_json, to_json, write_json
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
-from hushtune.privacy.ledger import Entry, Ledger
+from hushtune.privacy.ledger import Entry, Ledger, Runs
 from hushtune.privacy.plan import Plan
-from hushtune.privacy.statement import Statement, make_statement
+from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement, total
 from hushtune.runs import release
 from hushtune.runs.store import METRICS, RECORD, RunStore
 
 FORMAT = 1
+_DEALT_BY_LABEL = "Other runs of its sweep dealt units to sites by label. Their epsilons count those sites as public."
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
 PLACES = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
 _FREE_ON_RESUME = PLACES | {
@@ -57,15 +58,31 @@ class Proposal:
     @property
     def guarantee(self) -> bool:
         noised = self.options.insecure_noise_seed is None and all(plan.private for plan in self.plans.values())
-        return noised and all(parent.get("guarantee", True) for parent in self.parents)
+        return noised and all(parent["guarantee"] for parent in self.parents)
+
+    @property
+    def fixed(self) -> dict[str, str]:
+        """The fingerprints, and what the parents cost, so that a resumed run can't shed one."""
+        costs = [total(parent) if parent["guarantee"] else None for parent in self.parents]
+        return dict(self.fingerprints) | ({"origin of the model": json.dumps(costs)} if costs else {})
 
 
 @dataclass(frozen=True)
 class Prepaid:
-    """A run's place in a sweep, whose ledger ``entry`` holds the plans of all its runs."""
+    """A run's place in a sweep, whose ledger ``entry`` holds the plans of all its runs.
+
+    Where sites were dealt by label, their sizes are class counts. ``by_label`` has the places of such runs, each with
+    the (epsilon, delta) that it was asked to stay within.
+    """
 
     entry: Entry
     index: int
+    by_label: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+
+    def fit_to_publish(self) -> tuple[Runs, list[tuple[float, float]]]:
+        """The plans that this run's statement may hold, and the targets of the other runs."""
+        hidden = {} if self.index in self.by_label else self.by_label
+        return tuple(run for place, run in enumerate(self.entry.runs) if place not in hidden), list(hidden.values())
 
 
 def check_out(out: Path, resume: bool) -> None:
@@ -83,7 +100,7 @@ class RunFolder:
     """An open run, paid for and locked."""
 
     def __init__(self, proposal: Proposal, record: dict[str, Any], prepaid: Prepaid | None) -> None:
-        self.proposal, self._sweep = proposal, prepaid.entry.runs if prepaid else ()
+        self.proposal, self._prepaid = proposal, prepaid
         self.path = proposal.options.out
         self.private = self.path / "private"
         self.id: str = record["id"]
@@ -98,16 +115,12 @@ class RunFolder:
         return self.weights.is_dir()
 
     def statement(self) -> Statement:
-        proposal = self.proposal
-        return make_statement(
-            self.plans,
-            proposal.unit_column,
-            proposal.guarantee,
-            proposal.notes,
-            proposal.parents,
-            self._sweep,
-            proposal.party_units,
-        )
+        proposal, prepaid = self.proposal, self._prepaid
+        units = {name: proposal.party_units.get(name, proposal.unit_column) for name in self.plans}
+        sweep, targets = prepaid.fit_to_publish() if prepaid else ((), [])
+        notes = [*proposal.notes, *[PUBLIC_MODEL] * proposal.options.public_model]
+        notes += [_DEALT_BY_LABEL] * bool(prepaid and prepaid.by_label.keys() - {prepaid.index})
+        return make_statement(self.plans, units, proposal.guarantee, notes, proposal.parents, sweep, targets)
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         write_json(self.private / METRICS, {"format": FORMAT, **metrics})
@@ -170,7 +183,7 @@ def _new_record(proposal: Proposal, prepaid: Prepaid | None) -> dict[str, Any]:
         "dataset": proposal.dataset,
         "ledger": str(Ledger(options.ledger).path),
         "options": {key: str(value) if isinstance(value, os.PathLike) else value for key, value in given.items()},
-        "fingerprints": dict(proposal.fingerprints),
+        "fingerprints": proposal.fixed,
         "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
         "settings": dict(proposal.settings),
     }

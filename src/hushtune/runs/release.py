@@ -8,15 +8,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hushtune.errors import OptionError, RunError
+from hushtune.errors import RunError
 from hushtune.files import read_json, sync, write_atomically, write_json
-from hushtune.privacy.statement import Statement, problems
+from hushtune.privacy.statement import Statement
 from hushtune.runs.card import model_card
+from hushtune.runs.origin import Origin, remember, stamp
 
 FORMAT = 1
 STATEMENT = "privacy.json"
 DESCRIPTION = "hushtune.json"  # What the weights are: their kind, their classes, and how to load them.
 CARD = "README.md"
+BASE_FOLDER = "base"  # In a release of prompts, a copy of the frozen model, which has learned nothing.
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,17 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], statement: Statement) -> None:
     """Fill an empty folder with the weights that ``export`` writes, their description, statement and card."""
+    from hushtune.digests import file_digests  # It needs torch, which verify doesn't wait for.
+
     description = {"format": FORMAT, "hushtune": version("hushtune"), **export(folder)}
-    usage = description.pop("usage", "")
+    usage, models = description.pop("usage", ""), [description, *description.get("models", {}).values()]
+    inherited = {digest for model in models for digest in model.pop("inherited", ())}
     write_json(folder / DESCRIPTION, description)
-    statement = statement | hash_files(folder)
+    for path in trained_weights(folder):
+        stamp(path, statement)
+    statement = statement | _hash_files(folder)
+    tensors = {digest for path in trained_weights(folder) for digest in file_digests(path)}
+    remember(Origin(statement, tensors, tensors - inherited))
     write_json(folder / STATEMENT, statement)
     write_atomically(folder / CARD, model_card(statement, description, usage))
     for path in folder.rglob("*"):
@@ -67,63 +76,19 @@ def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], sta
         sync(path)
 
 
-def hash_files(folder: Path) -> dict[str, dict[str, str]]:
-    """The statement's two tables of hashes. The card is left out: its publisher may add to it."""
+def trained_weights(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*.safetensors")) if path.parent != folder / BASE_FOLDER]
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash_files(folder: Path) -> dict[str, dict[str, str]]:
+    """The statement's two tables of hashes. The card comes later: its publisher may add to it."""
     tables: dict[str, dict[str, str]] = {"weights_sha256": {}, "files_sha256": {}}
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        if path.is_file() and name not in (STATEMENT, CARD):
-            with path.open("rb") as file:
-                table = "weights_sha256" if path.suffix == ".safetensors" else "files_sha256"
-                tables[table][name] = hashlib.file_digest(file, "sha256").hexdigest()
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        table = "weights_sha256" if path.suffix == ".safetensors" else "files_sha256"
+        tables[table][path.relative_to(folder).as_posix()] = hash_file(path)
     return tables
-
-
-def parent_statements(
-    model: object, private: bool, unit_column: str | None, revision: str | None = None
-) -> list[Statement]:
-    """The statement of the release that training starts from, if it starts from one.
-
-    Nothing in a release says which data it saw, so a parent always counts as having seen this data.
-    """
-    source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
-    if not source or not private:
-        return []
-    folder = Path(source).expanduser()
-    path = folder / STATEMENT if folder.is_dir() else _statement_on_hub(source, revision)
-    if path is None or not path.is_file():
-        return []
-    parent = read_json(path)
-    if not isinstance(parent, dict) or (parent.get("guarantee", True) and problems(parent)):
-        raise RunError(f"The statement of {source} doesn't verify, so no composed epsilon would. Restore {path}.")
-    if not parent.get("guarantee", True):
-        raise OptionError(
-            f"The model in {source} was trained without a guarantee, and a model started from it would leak "
-            f"what it learned. Start from a release. If its data was public, copy the folder without {STATEMENT}."
-        )
-    if (parent["unit_column"] or "").casefold() != (unit_column or "").casefold():
-        raise OptionError(
-            f"The model in {source} has the privacy unit {parent['unit_column'] or 'image'!r}, unlike this run, "
-            "so their epsilons can't be added. Use the same --unit. If no person is in both data sets, copy "
-            f"the folder without {STATEMENT}."
-        )
-    return [parent]
-
-
-def _statement_on_hub(model: str, revision: str | None) -> Path | None:
-    """The model has been loaded, so its config is in the hub's cache. A release's config names its statement."""
-    import huggingface_hub as hub
-
-    try:
-        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    except ValueError:  # No hub id.
-        return None
-    if not isinstance(config, str) or "hushtune_statement" not in read_json(Path(config)):
-        return None
-    try:
-        return Path(hub.hf_hub_download(model, STATEMENT, revision=revision))
-    except Exception as error:  # Hub and HTTP errors share no base class.
-        raise RunError(
-            f"'{model}' was trained by hushtune, and its {STATEMENT} is needed for the composed epsilon, but it "
-            "can't be fetched. Download the whole release, and give its folder as --model."
-        ) from error

@@ -16,11 +16,12 @@ from typing import Any
 
 from hushtune.errors import BudgetError, RunError
 from hushtune.files import read_json, to_json
+from hushtune.options.simulate import deals_by_label
 from hushtune.options.sweep import describe, show, varying
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger
-from hushtune.privacy.plan import Plan
+from hushtune.privacy.plan import Plan, default_delta
 from hushtune.runs.folder import PLACES, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
 from hushtune.runs.store import RunStore
@@ -91,7 +92,13 @@ class SweepFolder:
                     key, record["dataset"], record["unit"], "sweep", guarantee, plans, place, identity=identity
                 )
                 self.entries.append(entry)
-                places |= {number: Prepaid(entry, index) for index, number in enumerate(members)}
+                tables = dict(enumerate(runs[number]["options"] for number in members))
+                by_label = {
+                    index: (table["epsilon"], table.get("delta") or default_delta(1))
+                    for index, table in tables.items()
+                    if deals_by_label(table.get("partition", ""))
+                }
+                places |= {number: Prepaid(entry, index, by_label) for index, number in enumerate(members)}
         self.cells = [
             Cell(path / "runs" / run["name"], run["label"], places[number], run) for number, run in enumerate(runs)
         ]
@@ -114,7 +121,7 @@ class SweepFolder:
                     "label": describe(own) or first.command,
                     "options": table,
                     "guarantee": proposal.guarantee,
-                    "fingerprints": dict(proposal.fingerprints),
+                    "fingerprints": proposal.fixed,
                     "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
                     "settings": dict(proposal.settings),
                 }

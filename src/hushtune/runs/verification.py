@@ -1,19 +1,33 @@
 """Check a release against its own statement."""
 
+import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from hushtune.errors import RunError
 from hushtune.files import read_json
-from hushtune.privacy import statement as statements
+from hushtune.privacy import accounting
+from hushtune.privacy.plan import Plan
+from hushtune.privacy.statement import FORMAT, Statement, common_unit, compose
 from hushtune.runs import release
+from hushtune.runs.card import card_problems
+from hushtune.runs.origin import claims_of, read_stamp
+
+_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.md|\.txt)?|\.gitattributes", re.IGNORECASE)
+# What Git, a download from the hub and the Finder leave in a folder.
+_BOOKKEEPING = re.compile(
+    r"\.git(/.*)?|\.cache/huggingface/(\.gitignore|CACHEDIR\.TAG|download/.*\.(metadata|lock))|(.*/)?\.DS_Store"
+)
 
 
 @dataclass(frozen=True)
 class Verification:
     """True if nothing is off. It covers arithmetic and hashes, not that training followed the plan."""
 
-    statement: statements.Statement
+    statement: Statement
     problems: list[str]
 
     def __bool__(self) -> bool:
@@ -34,22 +48,94 @@ def verify(path: str | os.PathLike[str]) -> Verification:
             f"{path} has no guarantee to verify: it was trained with --epsilon inf or --insecure-noise-seed. "
             "Train with a finite epsilon and no noise seed to get a release."
         )
-    return Verification(
-        statement, statements.problems(statement) + _changed_files(statement, release.hash_files(folder))
-    )
+    problems = statement_problems(statement)
+    return Verification(statement, [*(problems or _contradictions(statement, folder)), *_files(statement, folder)])
 
 
-def _changed_files(statement: statements.Statement, found: dict[str, dict[str, str]]) -> list[str]:
-    weights, others = statement.get("weights_sha256"), statement.get("files_sha256", {})
-    if not weights or not isinstance(weights, dict) or not isinstance(others, dict):
-        return ["The statement lists no hashes of weights."]
-    present = found["weights_sha256"] | found["files_sha256"]
-    problems = [
-        f"{name} " + ("doesn't match its hash." if name in present else "is missing.")
-        for name, digest in (weights | others).items()
-        if present.get(name) != digest
-    ]
-    # Loaders pick up weights that nobody listed. A publisher's own notes and licence do no harm.
-    loadable = (".safetensors", ".bin", ".pt", ".pth", ".index.json", "adapter_config.json")
-    unlisted = sorted(present.keys() - weights.keys() - others.keys())
-    return problems + [f"{name} is not in the statement." for name in unlisted if name.endswith(loadable)]
+def statement_problems(statement: Statement) -> list[str]:
+    """Where a statement's figures don't follow from its mechanisms. Empty if they all do."""
+    try:
+        return list(_arithmetic(statement))
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        detail = f"it lacks the key {error}" if isinstance(error, KeyError) else str(error)
+        return [f"The statement is malformed: {detail}."]
+
+
+def _agree(stated: float, recomputed: float) -> bool:
+    return math.isclose(stated, recomputed, rel_tol=1e-4)  # Room for another machine's rounding.
+
+
+def _arithmetic(statement: Statement) -> Iterator[str]:
+    for key, known in (("format", range(1, FORMAT + 1)), ("relation", ["zero-out"]), ("sampling", ["poisson"])):
+        if statement[key] not in known:
+            yield f"Its {key} is {statement[key]!r}, which this version of hushtune can't check."
+    if not statement["parties"] or not statement["guarantee"]:
+        yield "It claims no guarantee."
+        return
+    for party in statement["parties"]:
+        name, plan = party["name"], Plan.from_json(party)
+        recomputed = accounting.epsilon(plan.mechanisms, plan.delta, party.get("grid", statement["accountant"]["grid"]))
+        if not plan.mechanisms or not plan.private or not _agree(plan.epsilon, recomputed):
+            yield f"'{name}' states epsilon {plan.epsilon:.6g}, but its mechanisms give {recomputed:.6g}."
+        if plan.units > 1 and plan.delta >= 1 / plan.units:
+            yield f"'{name}' states delta {plan.delta:g}, which is not below 1/N and would let whole records out."
+        if party["trusts_server"] != plan.trusts_server:
+            yield f"'{name}' states trusts_server {party['trusts_server']}, unlike its mechanisms."
+    unit = statement["unit_column"]
+    if statement["format"] != 1 and unit != common_unit(party["unit_column"] for party in statement["parties"]):
+        yield f"Its unit_column is {unit!r}, unlike that of its parties."
+    for parent in statement["parents"]:
+        yield from (f"In a parent: {problem}" for problem in _arithmetic(parent))
+    if "sweep" in statement:
+        own = {Plan.from_json(party) for party in statement["parties"]}
+        if not any(own == set(map(Plan.from_json, run)) for run in statement["sweep"]):
+            yield "Its sweep doesn't list this run."
+    if statement["parents"] or statement.keys() & {"sweep", "sweep_targets", "composed"}:
+        stated, composed = statement["composed"], compose(statement)
+        if not all(_agree(stated[key], value) for key, value in composed.items()):
+            yield f"It states a composed {stated}, but its parts give {composed}."
+
+
+def _contradictions(statement: Statement, folder: Path) -> Iterator[str]:
+    """Where the card, or the copy of the statement inside the weights, says something else."""
+    if (card := folder / release.CARD).is_file():
+        description = release.read_description(folder) if _intact(statement, folder, release.DESCRIPTION) else None
+        yield from card_problems(card.read_text("utf-8", errors="replace"), statement, description)
+    else:
+        yield f"{release.CARD} is missing."
+    for path in release.trained_weights(folder):
+        name = path.relative_to(folder).as_posix()
+        if _intact(statement, folder, name):
+            try:
+                stamp = read_stamp(path)
+            except RunError as error:
+                yield str(error)
+                continue
+            if stamp != (None if statement["format"] == 1 else claims_of(statement)):
+                yield f"{name} was released under another statement than {release.STATEMENT} now holds."
+                return
+
+
+def _hashes(statement: Statement) -> dict[str, str]:
+    tables = (statement.get(key) for key in ("weights_sha256", "files_sha256"))
+    return {name: digest for table in tables if isinstance(table, dict) for name, digest in table.items()}
+
+
+def _intact(statement: Statement, folder: Path, name: str) -> bool:
+    return (folder / name).is_file() and release.hash_file(folder / name) == _hashes(statement).get(name)
+
+
+def _files(statement: Statement, folder: Path) -> Iterator[str]:
+    """A file that isn't listed could be anything, such as a training image."""
+    if not statement.get("weights_sha256"):
+        yield "The statement lists no hashes of weights."
+    listed = _hashes(statement)
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    present = {path.relative_to(folder).as_posix(): path for path in paths}
+    for name in listed:
+        if name not in present or not _intact(statement, folder, name):
+            yield f"{name} " + ("doesn't match its hash." if name in present else "is missing.")
+    for name, path in present.items():
+        licence = _LICENCE.fullmatch(name) and path.is_file() and b"\0" not in path.read_bytes()
+        if not (licence or _BOOKKEEPING.fullmatch(name) or name in (*listed, release.STATEMENT, release.CARD)):
+            yield f"{name} is not in the statement. Move it out of the release."

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -12,20 +13,24 @@ from torch import nn
 from hushtune import console
 from hushtune.clipping import Clipper
 from hushtune.clipping.batches import number_units
+from hushtune.digests import module_digests, tensor_digests
 from hushtune.errors import BudgetError, OptionError
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
-from hushtune.privacy.statement import Statement, make_statement
+from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement
 from hushtune.privacy.sums import SMALLEST_BOUND
+from hushtune.runs.lineage import TRAINER_UNITS, parent_statements
+from hushtune.runs.origin import Origin, remember
 from hushtune.training.buffers import BufferSnapshot
 from hushtune.training.distributed import join_ranks
 from hushtune.training.items import Items
 from hushtune.training.step import PrivateStep
 from hushtune.training.units import UnitIndex
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no parents.
 _MECHANISM = "gradient"
+_TRAINERS: "weakref.WeakSet[PrivateTrainer]" = weakref.WeakSet()
 
 
 class PrivateTrainer:
@@ -34,6 +39,9 @@ class PrivateTrainer:
     ``dataset`` is map-style and yields (input, target). ``loss_fn(raw model output, targets)`` gives one loss
     an example. ``units`` holds one id an example, in any order. Under torchrun every rank passes the whole
     data set, in one order, and the batch size is global. No ledger is charged.
+
+    If hushtune has trained ``model`` before, the statement adds that epsilon. ``public_model=True`` declares that the
+    model never saw anyone in this data.
     """
 
     def __init__(
@@ -50,6 +58,7 @@ class PrivateTrainer:
         max_grad_norm: float = 1.0,
         units: Iterable[Hashable] | None = None,
         insecure_noise_seed: int | None = None,
+        public_model: bool = False,
     ) -> None:
         items = Items(dataset, model)
         index = UnitIndex(torch.arange(len(dataset)) if units is None else number_units(units, len(dataset)))
@@ -72,12 +81,19 @@ class PrivateTrainer:
         for tensor in model.state_dict().values():
             ranks.copy_first_(tensor)
         self._model, self._optimizer = model, optimizer
-        self._unit_column = None if units is None else "units"
+        self._unit_column = None if units is None else TRAINER_UNITS
+        for other in list(_TRAINERS):  # One that has stopped early may have trained this model.
+            other._remember_weights()
+        counts_parents = plan.private and insecure_noise_seed is None and not public_model
+        self._parents = parent_statements(model, counts_parents, self._unit_column)
+        self._notes = [PUBLIC_MODEL] if public_model else []
+        self._inherited, self._last_step = module_digests(model), list[int]()
         self._curator = Curator(plan, Randomness(insecure_noise_seed), ranks=ranks)
         self._secret = insecure_noise_seed is None
         self._step = PrivateStep(clipper, items, index, self._curator, items.may_draw)
         example = self._step.example
         self._buffers = BufferSnapshot(clipper.objective, example, clipper.preflight(*example).integers)
+        _TRAINERS.add(self)
 
     @property
     def steps_left(self) -> int:
@@ -88,19 +104,41 @@ class PrivateTrainer:
         self._curator.ranks.require_same({"the state that they loaded": (self.steps_left, self._secret)})
         self._buffers.restore()
         self._step(_MECHANISM, self._optimizer)
+        self._last_step = self._versions()
+        if not self.steps_left:
+            self._remember_weights()
 
     def statement(self) -> Statement:
         """A dict shaped like ``privacy.json``. It covers all planned steps, taken or not."""
         self._buffers.restore()
-        return make_statement({"local": self._curator.plan}, self._unit_column, self._secret)
+        self._remember_weights()
+        return self._statement()
+
+    def _statement(self) -> Statement:
+        plans, units = {"local": self._curator.plan}, {"local": self._unit_column}
+        return make_statement(plans, units, self._secret, self._notes, self._parents)
+
+    def _versions(self) -> list[int]:
+        """torch counts the writes to each tensor."""
+        return [parameter._version for parameter in self._step.clipper.parameters.values()]
+
+    def _remember_weights(self) -> None:
+        """Let later training recognise the weights that the last step left, unless they have been overwritten."""
+        if self._last_step == self._versions():
+            tensors, self._last_step = module_digests(self._model), []
+            trained = tensor_digests(self._step.clipper.parameters.values())
+            remember(Origin(self._statement(), tensors, trained - self._inherited))
 
     def state_dict(self) -> dict[str, Any]:
         """The model, the optimizer and the steps taken. It holds no state of the secret generator."""
         self._buffers.restore()
+        self._remember_weights()
         return {
             "format": FORMAT,
             "plan": self._curator.plan.to_json(),
             "secret": self._secret,
+            "parents": self._parents,
+            "notes": self._notes,
             "steps_taken": self._curator.used[_MECHANISM],
             "model": self._model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
@@ -108,7 +146,7 @@ class PrivateTrainer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Steps that this trainer has taken stay spent."""
-        if state.get("format") != FORMAT or state["plan"] != self._curator.plan.to_json():
+        if state.get("format") not in (1, FORMAT) or state["plan"] != self._curator.plan.to_json():
             raise BudgetError(
                 "This state was saved under another plan. Build the trainer with the same data, epsilon, delta, "
                 "steps and batch_size as before."
@@ -117,6 +155,7 @@ class PrivateTrainer:
         self._buffers.take()
         self._optimizer.load_state_dict(state["optimizer"])
         self._secret &= state["secret"]
+        self._parents, self._notes = state.get("parents", self._parents), state.get("notes", self._notes)
         self._curator.used[_MECHANISM] = max(self._curator.used[_MECHANISM], state["steps_taken"])
 
 

@@ -13,7 +13,7 @@ def verify(
     run: RunArgument,
     site: Annotated[str | None, typer.Option(help="Show this site alone. All are checked.")] = None,
 ) -> None:
-    """Recompute a release's epsilon and hashes. The exit status is 1 if either is off."""
+    """Recompute a release's epsilon and hashes, and check its card. The exit status is 1 if anything is off."""
     from hushtune.privacy.statement import total
     from hushtune.runs import verification
     from hushtune.runs.card import rounded_up
@@ -28,14 +28,21 @@ def verify(
         names = ", ".join(party["name"] for party in statement["parties"])
         raise OptionError(f"This run has no site '{site}'. Its parties are: {names}.")
     rows = (
-        (p["name"], p["units"], rounded_up(p["epsilon"]), f"{p['delta']:.3g}", "yes" if p["trusts_server"] else "no")
+        (
+            p["name"],
+            p["units"],
+            p.get("unit_column", statement["unit_column"]) or "image",
+            rounded_up(p["epsilon"]),
+            f"{p['delta']:.3g}",
+            "yes" if p["trusts_server"] else "no",
+        )
         for p in parties
     )
-    print_table(("party", "units", "epsilon", "delta", "trusts the server"), rows)
+    print_table(("party", "units", "unit", "epsilon", "delta", "trusts the server"), rows)
     if "composed" in statement:
         epsilon, delta = total(statement)
         print(f"Composed with its sweep and parents: epsilon {rounded_up(epsilon)}, delta {delta:.3g}")
-    print("\nOK: every epsilon follows from its mechanisms, and the files match their hashes.")
+    print("\nOK: every epsilon follows from its mechanisms, the card agrees, and the files are those that were hashed.")
     print("This checks arithmetic and hashes. It does not show that training followed the plan.")
 
 

@@ -9,6 +9,7 @@ from hushtune.federated.protocol import Message
 from hushtune.models.prompting import stored
 from hushtune.models.prompting.wording import spoken
 from hushtune.runs.checkpoint import save_tensors
+from hushtune.runs.release import BASE_FOLDER
 
 _USAGE = """\
 ```python
@@ -35,14 +36,14 @@ def export(course: Course, results: Mapping[str, Message], shared: Message | Non
     # Files are numbered, because a site's name may be anything.
     sites = {site: {"file": write(f"site-{n:02}.safetensors", results[site])} for n, site in enumerate(results)}
     if model.local:  # A recipient has no other way to get it.
-        model.save(folder / stored.BASE_FOLDER)
+        model.save(folder / BASE_FOLDER)
     return {
         "kind": "prompts",
         "prompt_format": stored.FORMAT,
         "classes": list(course.federation.classes),
         "method": course.federation.options.method,
         "base_model": f"a local {model.network.config.model_type} model" if model.local else model.name,
-        "base_folder": stored.BASE_FOLDER if model.local else None,
+        "base_folder": BASE_FOLDER if model.local else None,
         "base_sha256": model.fingerprint,
         "revision": model.revision,
         "image_size": model.image_size,
