@@ -43,3 +43,9 @@ def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_code_that_has_to_be_trusted_can_be_read_in_one_sitting():
+    names = re.findall(r"`(\w+/\w+\.py)`", (ROOT / "docs/guarantee.md").read_text())
+    assert {"privacy/sums.py", "privacy/noise.py", "privacy/mechanism.py"} <= set(names)
+    assert sum(len((ROOT / "src/hushtune" / name).read_text().splitlines()) for name in names) < 2500
