@@ -5,6 +5,7 @@ In each run, north and south have answered a round that the server never finishe
 
 import _thread
 import json
+import signal
 import socket
 import tempfile
 import threading
@@ -37,7 +38,7 @@ def ask(path, packet):
 
 
 def replies_of_site(cli, policy, packets):
-    """Runs the data half of ``hushtune site`` until it has answered the packets, and ends it with Ctrl-C."""
+    """Runs the data half of ``hushtune site`` until it has answered the packets, and ends it with SIGTERM."""
     ended = threading.Event()
 
     def converse(path):
@@ -51,7 +52,7 @@ def replies_of_site(cli, policy, packets):
             return replies
         finally:
             if not ended.is_set():
-                _thread.interrupt_main()
+                _thread.interrupt_main(signal.SIGTERM)
 
     with tempfile.TemporaryDirectory() as short, ThreadPoolExecutor(1) as pool:
         replies = pool.submit(converse, Path(short, "socket"))
