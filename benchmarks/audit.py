@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 import hushtune
-from hushtune import console
 from hushtune.data import load_data
 from hushtune.options.data import DataOptions
 from hushtune.reporting.audit import ATTACKS
+from hushtune.support import console
 
 CLASSES = Path(hushtune.__file__).parent / "demo_data" / "classes.txt"
 SUBJECTS = {

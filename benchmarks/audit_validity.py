@@ -13,9 +13,9 @@ import torch
 from scipy import special
 
 import hushtune
-from hushtune import console
 from hushtune.auditing import bounds, roc
 from hushtune.privacy.calibration import Request, make_plan
+from hushtune.support import console
 
 CANARIES = 2000
 Trial = Callable[[int], bool]

@@ -23,8 +23,8 @@ from clustering_common import (
     start,
 )
 
-from hushtune import console
 from hushtune.federated.clustered.grouping import GROUPINGS
+from hushtune.support import console
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ from clustering_common import RememberingProbe, fashion_sites, finish, header, p
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
-from hushtune import console
 from hushtune.federated.clustered.grouping import RcDpfl
 from hushtune.federated.clustered.settings import FIRST
 from hushtune.federated.partition import Sites
+from hushtune.support import console
 
 EPSILON = 1
 

@@ -17,7 +17,6 @@ import torch
 from clustering_common import GROUPS, finish, header, read, row, start
 from sklearn.metrics import adjusted_rand_score
 
-from hushtune import console
 from hushtune.data import Data, ImageSet
 from hushtune.federated.clustered import mixture
 from hushtune.federated.clustered.grouping import RcDpfl
@@ -30,6 +29,7 @@ from hushtune.options.simulate import MethodOptions
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.sums import ClippedSum
+from hushtune.support import console
 
 PAPER: dict[str, Any] = {
     "model": "cnn",

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from public_sets import print_row
 
-from hushtune import console
 from hushtune.data import load_data
 from hushtune.models.backbone import load_backbone
 from hushtune.models.features import Encoder
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 
 def seconds(work, *arguments):

@@ -17,13 +17,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from hushtune import console
 from hushtune.data import ImageSet
 from hushtune.federated.prompts import method
 from hushtune.federated.prompts.features import ImageFeatures
 from hushtune.federated.protocol import Federation
 from hushtune.federated.simulation import Simulation
 from hushtune.options.simulate import MethodOptions
+from hushtune.support import console
 
 WIDTH = 768
 

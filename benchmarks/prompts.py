@@ -19,7 +19,6 @@ from unittest import mock
 
 import numpy as np
 
-from hushtune import console
 from hushtune.api.simulation import prepare
 from hushtune.data import load_data
 from hushtune.federated.metrics import summarise
@@ -27,6 +26,7 @@ from hushtune.federated.prompts import method
 from hushtune.federated.simulation import Simulation
 from hushtune.options.data import DataOptions
 from hushtune.options.simulate import SimulateOptions
+from hushtune.support import console
 
 FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 METHODS = ("dp-fpl", "promptfl", "fedotp", "fedpgp")

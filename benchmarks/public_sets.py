@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hushtune import console
 from hushtune.api.finetuning import prepare
 from hushtune.data import load_data
 from hushtune.options.data import DataOptions
 from hushtune.options.finetune import FinetuneOptions
+from hushtune.support import console
 
 
 def parser(description):

@@ -18,13 +18,13 @@ from clustering_common import header, row, start
 from PIL import Image
 from torch import nn
 
-from hushtune import console
 from hushtune.data import ImageSet
 from hushtune.federated.clustered.probe_task import ProbeTask
 from hushtune.federated.clustered.settings import GRADIENT
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.simulation import Simulation
 from hushtune.models.backbone import load_backbone
+from hushtune.support import console
 
 WIDTH, CLASSES = 768, tuple("0123456789")
 

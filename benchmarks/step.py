@@ -23,7 +23,7 @@ from step_contenders import OPACUS_MODES, Data, Opacus, Plain, Private, losses
 from step_workloads import WORKLOADS, Workload
 
 import hushtune
-from hushtune import products
+from hushtune.support import products
 
 Step = Callable[[int], Any]
 _MOST_PER_EXAMPLE_BYTES = 4 << 30

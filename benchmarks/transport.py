@@ -15,11 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from hushtune import console
 from hushtune.deployment import kits, services, wire
 from hushtune.deployment.flare.session import FlareLine
-from hushtune.deployment.switchboard import Switchboard
+from hushtune.deployment.request_queue import RequestQueue
 from hushtune.options.deployment import FederationFile
+from hushtune.support import console
 
 TIMEOUT = 300.0
 
@@ -39,18 +39,18 @@ class Echo:
 
 class Stopwatch:
     def __init__(self, operator, cases):
-        self.switchboard, self.operator, self.cases = Switchboard(), operator, cases
+        self.request_queue, self.operator, self.cases = RequestQueue(), operator, cases
 
     def answer(self, packet):
         head, body = wire.unpack(packet)
-        return self.switchboard.answer_pipe(head, body)
+        return self.request_queue.answer_pipe(head, body)
 
     def work(self, wait):
         sites = self.operator.sites
-        self.switchboard.begin(sites)
+        self.request_queue.begin(sites)
         with FlareLine(self.operator, sites, TIMEOUT) as line:
             line.ask({"verb": "status"})
-            while self.switchboard.wants_link():
+            while self.request_queue.wants_link():
                 line.relink()
         self.round(sites, 10)
         print("| message | sites | rounds | median round | slowest |\n|---|---|---|---|---|")
@@ -63,7 +63,7 @@ class Stopwatch:
     def round(self, sites, size):
         packets = {site: os.urandom(size) for site in sites}
         started = time.perf_counter()
-        replies = self.switchboard.exchange(packets, TIMEOUT)
+        replies = self.request_queue.exchange(packets, TIMEOUT)
         seconds = time.perf_counter() - started
         if replies != packets:
             sys.exit("A message was lost or changed.")

@@ -10,9 +10,9 @@ from support.audits import no_noise, small_network
 from support.tiny import write_backbone
 
 import hushtune
-from hushtune.auditing.casts import whole
+from hushtune.auditing.datasets import whole
+from hushtune.auditing.hooks import Hooks
 from hushtune.auditing.subjects import LOCAL, Tuning
-from hushtune.auditing.taps import Tap
 from hushtune.federated.registry import METHODS, learns_prompts
 from hushtune.models.backbone import load_backbone
 from hushtune.options.finetune import FinetuneOptions
@@ -117,7 +117,7 @@ def test_an_audit_trains_the_model_that_finetune_does_every_time(patients, tmp_p
     released = hushtune.load(run.path).predict_proba([images.image(i) for i in range(len(images))])
     subject = Tuning(FinetuneOptions.build(**keywords), load_backbone("cnn", image_size=8), images.unit_count, 4)
     for _ in range(2):
-        logits = subject.train({LOCAL: whole(images)}, Tap(), 5)(LOCAL, images)
+        logits = subject.train({LOCAL: whole(images)}, Hooks(), 5)(LOCAL, images)
         assert logits.softmax(1).numpy() == pytest.approx(released, abs=1e-4)
 
 

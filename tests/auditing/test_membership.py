@@ -6,8 +6,8 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from hushtune.auditing import membership, roc
 from hushtune.auditing.canaries import Canaries, share_out
+from hushtune.auditing.hooks import HookedCurator, Hooks
 from hushtune.auditing.membership import Sighting
-from hushtune.auditing.taps import Tap, TappedCurator
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
@@ -67,13 +67,13 @@ def test_an_absent_canary_reaches_neither_the_data_nor_a_sample(patients):
     images, generator = patients.train, np.random.default_rng(3)
     canaries = Canaries.make(images, 20, generator)
     included = generator.random(20) < 0.5
-    cast = canaries.cast(included)
+    dataset = canaries.dataset(included)
     assert np.all(canaries.labels != images.labels[canaries.pictures])
-    assert cast.images.unit_count == images.unit_count and cast.present == images.unit_count - (~included).sum()
-    assert [images.digests[picture] in cast.images.digests for picture in canaries.pictures] == included.tolist()
+    assert dataset.images.unit_count == images.unit_count and dataset.present == images.unit_count - (~included).sum()
+    assert [images.digests[picture] in dataset.images.digests for picture in canaries.pictures] == included.tolist()
     real = Curator(make_plan([Request("sum")], images.unit_count, 1.0), Randomness())
-    sample = TappedCurator(real, "local", cast.present, Tap()).sample("sum")
-    assert torch.equal(sample.units, torch.arange(cast.present)) and sample.expected_size == images.unit_count
+    sample = HookedCurator(real, "local", dataset.present, Hooks()).sample("sum")
+    assert torch.equal(sample.units, torch.arange(dataset.present)) and sample.expected_size == images.unit_count
 
 
 def test_canaries_are_shared_out_in_full():

@@ -7,8 +7,8 @@ import torch
 from support.clipping import clip_and_sum, cross_entropy, unit_gradients
 from torch import nn
 
-from hushtune import products
 from hushtune.clipping import Clipper, gradients
+from hushtune.support import products
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")

@@ -41,18 +41,18 @@ PATIENCE = float(os.environ.get("HUSHTUNE_TEST_PATIENCE", 400))  # Seconds, for 
 LENIENT_SERVER = """
 import sys, time
 from pathlib import Path
-from hushtune.deployment import kits, services, switchboard
+from hushtune.deployment import kits, services, request_queue
 from hushtune.deployment.flare import workspace
 
 strict = workspace._server_resources
 workspace._server_resources = lambda path: {k: v for k, v in strict(path).items() if k != "app_validator"}
 workspace._AUTHORIZATION["permissions"][workspace.OPERATOR_ROLE] = "any"
 
-class Hub:
-    switchboard, work, answer = switchboard.Switchboard(), staticmethod(time.sleep), None
+class ServerEndpoint:
+    request_queue, work, answer = request_queue.RequestQueue(), staticmethod(time.sleep), None
 
 with services.until_stopped():
-    services.run_server(kits.Kit.read(Path(sys.argv[1]), "server"), Hub)
+    services.run_server(kits.Kit.read(Path(sys.argv[1]), "server"), ServerEndpoint)
 """
 
 

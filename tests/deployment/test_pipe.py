@@ -1,4 +1,4 @@
-"""Packets, the Unix socket and the switchboard."""
+"""Packets, the Unix socket and the request queue."""
 
 import socket
 import tempfile
@@ -13,8 +13,8 @@ from support.federation import write_policy
 
 from hushtune.deployment import wire
 from hushtune.deployment.coordinator import Coordinator
-from hushtune.deployment.desk import Desk
-from hushtune.deployment.switchboard import Stopped, Switchboard
+from hushtune.deployment.request_queue import RequestQueue, Stopped
+from hushtune.deployment.site_service import SiteService
 from hushtune.errors import OptionError
 from hushtune.options.deployment import SitePolicy
 
@@ -29,14 +29,14 @@ def path():
 
 @pytest.fixture
 def board():
-    """A linked switchboard, and a thread for the conductor's side of it."""
-    switchboard = Switchboard()
-    switchboard.begin(["a", "b"])
-    switchboard.link("first", ["a", "b"])
+    """A linked request queue, and a thread for the server's side of it."""
+    request_queue = RequestQueue()
+    request_queue.begin(["a", "b"])
+    request_queue.link("first", ["a", "b"])
     with ThreadPoolExecutor(1) as pool:
-        switchboard.later = lambda *arguments: pool.submit(switchboard.exchange, *arguments)
-        yield switchboard
-        switchboard.stop()
+        request_queue.later = lambda *arguments: pool.submit(request_queue.exchange, *arguments)
+        yield request_queue
+        request_queue.stop()
 
 
 def echo(board, site, job="first"):
@@ -60,8 +60,8 @@ def test_bad_heads(text):
 
 
 def test_site_refuses_an_oversized_message_unread(world, tmp_path, path):
-    desk, read = Desk(SitePolicy.read(write_policy(world, tmp_path, "north", max_message_mb=2))), []
-    with wire.listening(path, lambda packet: read.append(len(packet)) or b"ok", desk.limit, desk.oversized):
+    service, read = SiteService(SitePolicy.read(write_policy(world, tmp_path, "north", max_message_mb=2))), []
+    with wire.listening(path, lambda packet: read.append(len(packet)) or b"ok", service.limit, service.oversized):
         assert wire.unpack(wire.call(path, bytes(2_000_001)))[0] == {"refusal": "oversized"}
         assert wire.call(path, bytes(2_000_000)) == b"ok"
         assert path.stat().st_mode & 0o777 == 0o660
@@ -70,10 +70,10 @@ def test_site_refuses_an_oversized_message_unread(world, tmp_path, path):
 
 def test_server_refuses_an_oversized_reply(tmp_path):
     coordinator = Coordinator(tmp_path, max_message_mb=0.001)
-    coordinator.switchboard.link("job", ["a"])
+    coordinator.request_queue.link("job", ["a"])
     with ThreadPoolExecutor(1) as pool:
-        replies = pool.submit(coordinator.switchboard.exchange, {"a": b"?"}, LONG)
-        ticket, _ = coordinator.switchboard.collect("job", "a", LONG)
+        replies = pool.submit(coordinator.request_queue.exchange, {"a": b"?"}, LONG)
+        ticket, _ = coordinator.request_queue.collect("job", "a", LONG)
         coordinator.answer(wire.pack({"verb": "deliver", "job": "job", "site": "a", "ticket": ticket}, bytes(1001)))
         assert wire.unpack(replies.result()["a"])[0] == {"refusal": "oversized"}
 
@@ -96,7 +96,7 @@ def test_caller_can_give_up(path):
         wire.call(path, b"x", lambda: True)
 
 
-def test_new_link_gets_the_letters_again(board):
+def test_new_link_gets_the_instructions_again(board):
     replies = board.later({"a": b"A", "b": b"B"}, LONG)
     echo(board, "a")
     assert board.collect("first", "b", LONG)[1] == b"B"
@@ -126,14 +126,14 @@ def test_absent_site_is_not_waited_for_until_it_is_heard(board):
     assert replies.result(LONG) == {"a": b"A"}
 
     replies = board.later({"a": b"A", "b": b"new"}, LONG, 1)
-    board.deliver("b", ticket, b"a reply to the old letter")
+    board.deliver("b", ticket, b"a reply to the old instruction")
     echo(board, "a")
     echo(board, "b")
     assert replies.result() == {"a": b"A", "b": b"new"}
 
 
-def test_letter_goes_out_again_while_the_data_process_is_down(board, monkeypatch):
-    monkeypatch.setattr("hushtune.deployment.switchboard._RETRY_SECONDS", 0)
+def test_instruction_goes_out_again_while_the_data_process_is_down(board, monkeypatch):
+    monkeypatch.setattr("hushtune.deployment.request_queue._RETRY_SECONDS", 0)
     replies = board.later({"a": b"A"}, LONG)
     board.deliver("a", board.collect("first", "a", LONG)[0], b"")
     echo(board, "a")

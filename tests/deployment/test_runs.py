@@ -1,4 +1,4 @@
-"""Whole runs and their faults: the real operator, coordinator and desks, with no FLARE between them."""
+"""Whole runs and their faults: the real operator, coordinator and services, with no FLARE between them."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ from support.federation import (
 
 import hushtune
 from hushtune.deployment import operator, wire
-from hushtune.deployment.switchboard import Stopped
+from hushtune.deployment.request_queue import Stopped
 from hushtune.errors import HushtuneError, RunError
 from hushtune.federated import messages
 from hushtune.federated.protocol import Message

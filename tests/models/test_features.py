@@ -7,11 +7,11 @@ from torch import nn
 
 from hushtune.data import load_data
 from hushtune.errors import ModelError
-from hushtune.files import cache_folder
 from hushtune.models import cache
 from hushtune.models.backbone import load_backbone
 from hushtune.models.features import Encoder
 from hushtune.options.data import DataOptions
+from hushtune.support.files import cache_folder
 
 CPU = torch.device("cpu")
 

@@ -76,7 +76,7 @@ def always(draw):
 def test_the_servers_noise_gives_every_site_its_epsilon_whoever_drops_out(clip, patients, present, monkeypatch):
     simulation = simulation_of(dealt(patients, [3, 60]), clip, clip_space="prompt", batch_size=6, epsilon=2, rounds=4)
     server, bound = simulation.server.half, simulation.method.settings["max_grad_norm"]
-    start, draws = simulation.method.course.texts.start, []
+    start, draws = simulation.method.schedule.texts.start, []
     monkeypatch.setattr(server, "_step", lambda step, gradient, offsets: draws.append(gradient))
     monkeypatch.setattr(server._randomness, "mix_normal", always(1.0))
 
@@ -99,7 +99,7 @@ def test_in_feature_space_a_site_adds_all_its_own_noise_to_every_class(clip, pat
     replies = {}
     for draw in (0.0, 1.0):
         simulation = Simulation(centred(method_for(sites, clip, method="promptfl", epsilon=2, rounds=3)), sites)
-        texts = simulation.method.course.texts.zero_shot
+        texts = simulation.method.schedule.texts.zero_shot
         for name, site in simulation.sites.items():
             monkeypatch.setattr(site.curator.randomness, "mix_normal", always(draw))
             mean = site.reply(0, Message()).tensors["mean"]
@@ -160,5 +160,5 @@ def test_steps_shrink_with_the_budget_and_stored_settings_override_the_rules(cli
     assert plain == 1 > usual > 0.1 and tiny < 1e-4
     assert capsys.readouterr().err.count("stay near the hand-written") == 1
     for prompt in prompts_of(Simulation(methods[2], sites).run()).values():
-        torch.testing.assert_close(prompt[0], methods[2].course.texts.start, atol=1e-4, rtol=0)
+        torch.testing.assert_close(prompt[0], methods[2].schedule.texts.start, atol=1e-4, rtol=0)
     assert PromptMethod(methods[1].federation, methods[1].settings | {"rounds": 7}).budget("s0")[-1].count == 7

@@ -104,8 +104,8 @@ def test_a_unit_that_is_not_finite_counts_as_zero(patches):
 def test_sums_at_the_prompt_equal_a_loop(either, patients, method):
     sites = dealt(patients, [12])
     simulation = simulation_of(sites, either, method=method, clip_space="prompt", rank=2)
-    course, half, images = simulation.method.course, simulation.sites["s0"].half, sites["s0"]
-    texts, local, drawn = course.texts, half.local, torch.tensor([0, 2, 3, 5, 7, 8])
+    schedule, half, images = simulation.method.schedule, simulation.sites["s0"].half, sites["s0"]
+    texts, local, drawn = schedule.texts, half.local, torch.tensor([0, 2, 3, 5, 7, 8])
     local.begin(texts.start, torch.Generator().manual_seed(0))
     local.value = local.value + 0.01 * torch.randn(local.value.shape, generator=torch.Generator().manual_seed(1))
     prompts, shared, own = local.prompts(texts.start), [], []
@@ -113,7 +113,7 @@ def test_sums_at_the_prompt_equal_a_loop(either, patients, method):
         leaf, chosen = prompts.clone().requires_grad_(), torch.from_numpy(images.units == unit)
         features = torch.stack([stock_text_features(texts.model, SENTENCES, prompt) for prompt in leaf])
         labels = torch.from_numpy(images.labels)[chosen]
-        loss = unit_loss(course.image_features(images)[chosen], labels, features, texts.model.scale)
+        loss = unit_loss(schedule.image_features(images)[chosen], labels, features, texts.model.scale)
         gradient = torch.autograd.grad(loss, leaf)[0]
         shared.append(gradient[0])
         parts = [gradient[1]] if method == "fedotp" else [gradient[0] @ local.v.T, local.u.T @ gradient[0]]

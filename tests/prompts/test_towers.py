@@ -3,7 +3,7 @@ import torch
 from support.prompts import stock_text_features
 from torch.testing import assert_close
 
-from hushtune.federated.prompts.levels import Levels
+from hushtune.federated.prompts.class_bias import ClassBias
 from hushtune.federated.prompts.local import orthonormal
 from hushtune.federated.prompts.texts import Texts
 from hushtune.models.prompting import towers
@@ -81,7 +81,7 @@ def test_a_prompt_of_another_length_ends_as_the_template_does(clip, length):
 def test_settling_reaches_the_levels_within_the_given_columns(clip):
     texts = texts_of(clip)
     centre = torch.nn.functional.normalize(noise(texts.model.width), dim=0)
-    levels = Levels(texts, centre, torch.tensor([0.6, -0.4, 0.2, 0.0]))
+    levels = ClassBias(texts, centre, torch.tensor([0.6, -0.4, 0.2, 0.0]))
     assert levels.error(levels.imposed(texts.zero_shot)).abs().max() < 1e-4
     columns = orthonormal(noise(texts.length, 3))
     change = levels.settle(texts.start, columns) - texts.start

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from hushtune.errors import BudgetError, RunError
-from hushtune.files import home_folder
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.runs.store import CHECKPOINT, METRICS, RECORD, RunStore
+from hushtune.support.files import home_folder
 
 
 def store_at(path):

@@ -8,7 +8,7 @@ from support.tiny_clip import write_tiny_clip
 
 from hushtune.deployment import operator, wire
 from hushtune.deployment.coordinator import Coordinator
-from hushtune.deployment.desk import Desk
+from hushtune.deployment.site_service import SiteService
 from hushtune.federated.registry import METHODS
 from hushtune.options.deployment import SitePolicy, SubmitOptions
 from hushtune.privacy.ledger import Ledger
@@ -100,7 +100,7 @@ class LocalFederation:
     """``tamper(site, head, packet, deliver)`` stands between server and site, and returns the reply or None."""
 
     def __init__(self, world, root, per_site=None, **policy):
-        self.world, self.root, self.desks, self.heard = world, root, {}, []
+        self.world, self.root, self.services, self.heard = world, root, {}, []
         self.tamper = lambda site, head, packet, deliver: deliver(packet)
         for site in SITES:
             write_policy(world, root / site, site, **policy | (per_site or {}).get(site, {}))
@@ -108,17 +108,17 @@ class LocalFederation:
         self.restart_server()
 
     def restart(self, site):
-        if site in self.desks:
-            self.desks[site].close()
-        self.desks[site] = Desk(SitePolicy.read(self.root / site / "policy.toml"))
+        if site in self.services:
+            self.services[site].close()
+        self.services[site] = SiteService(SitePolicy.read(self.root / site / "policy.toml"))
 
     def restart_server(self):
         self.coordinator = Coordinator(self.root / "server", self.world / "models")
-        self.coordinator.switchboard.exchange = self._exchange
+        self.coordinator.request_queue.exchange = self._exchange
 
     def close(self):
-        for desk in self.desks.values():
-            desk.close()
+        for service in self.services.values():
+            service.close()
 
     def _exchange(self, packets, timeout, least=None):
         replies = {}
@@ -126,7 +126,7 @@ class LocalFederation:
             head = wire.unpack(packet)[0]
 
             def deliver(packet, site=site, head=head):
-                reply = self.desks[site].answer(packet)
+                reply = self.services[site].answer(packet)
                 self.heard.append((site, head["verb"], head.get("number"), packet, reply))
                 return reply
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from hushtune import console
 from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.auditing.audit import Audit, require_enough
 from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
@@ -16,7 +15,6 @@ from hushtune.data.identity import data_identity
 from hushtune.errors import RunError
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.registry import check_name
-from hushtune.files import read_json, write_json
 from hushtune.models.backbone import load_backbone
 from hushtune.options.audit import AuditOptions
 from hushtune.options.finetune import FinetuneOptions
@@ -25,6 +23,8 @@ from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.reporting.audit import write_report
 from hushtune.runs.store import RunStore
 from hushtune.single_site.selection import read_public
+from hushtune.support import console
+from hushtune.support.files import read_json, write_json
 
 RESULTS, REPORT = "audit.json", "report.html"
 

@@ -4,11 +4,11 @@ import itertools
 from importlib import resources
 from pathlib import Path
 
-from hushtune import console
 from hushtune.api.finetuning import prepare
 from hushtune.data import load_data
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.runs.release import Run
+from hushtune.support import console
 
 IMAGE_SIZE = 112
 _EXAMPLES = 5

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.deployment import kits, operator, services
 from hushtune.deployment.flare import require_flare
 from hushtune.deployment.kits import Kit
 from hushtune.errors import OptionError
 from hushtune.options.deployment import FederationFile, ServerOptions, SiteOptions, SitePolicy, SubmitOptions
 from hushtune.options.training import DEFAULT_MODEL
+from hushtune.support import console
 
 
 def provision(file: Path, out: Path) -> list[Kit]:
@@ -21,7 +21,7 @@ def server(kit_folder: Path, **keywords: Any) -> None:
     require_flare()
     kit, options = Kit.read(kit_folder, "server"), ServerOptions.build(**keywords)
 
-    def coordinator() -> services.Hub:
+    def coordinator() -> services.ServerEndpoint:
         from hushtune.deployment.coordinator import Coordinator
 
         return Coordinator(options.runs or kit.path / "runs", options.model_folder, options.max_message_mb)
@@ -44,17 +44,17 @@ def site(kit_folder: Path | None, **keywords: Any) -> None:
         if kit is not None and kit.name != policy.name:
             raise OptionError(f"The policy is for '{policy.name}', and the kit for '{kit.name}'. Correct its name.")
 
-    def desk() -> services.Spoke:
-        from hushtune.deployment.desk import Desk
+    def service() -> services.SiteEndpoint:
+        from hushtune.deployment.site_service import SiteService
 
         assert policy is not None
-        made = Desk(policy)
+        made = SiteService(policy)
         unit = "one image" if policy.unit is None else f"the column '{policy.unit}'"
         console.note(f"Site {policy.name} holds {made.data.train.unit_count:,} units. Its unit is {unit}.")
         return made
 
     with services.until_stopped():
-        services.run_site(kit, None if policy is None else desk, options.socket and options.socket.absolute())
+        services.run_site(kit, None if policy is None else service, options.socket and options.socket.absolute())
 
 
 def submit(kit_folder: Path, **keywords: Any) -> Path:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hushtune import console
 from hushtune.errors import HushtuneError, OptionError, RunError
 from hushtune.options.sweep import Grid, describe, read_grid, varying
 from hushtune.options.training import TrainingOptions
@@ -19,6 +18,7 @@ from hushtune.runs.folder import Prepaid, Proposal, open_run
 from hushtune.runs.outcomes import read_outcomes
 from hushtune.runs.release import Run
 from hushtune.runs.sweep import Cell, SweepFolder, check_out, given
+from hushtune.support import console
 
 if TYPE_CHECKING:
     from hushtune.data import Data

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from hushtune import console
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data import Data, ImageSet
 from hushtune.data.identity import data_identity
@@ -28,6 +27,7 @@ from hushtune.single_site.monitor import Monitor, require_tensorboard
 from hushtune.single_site.recipe import BACKBONE, Recipe, choose_recipe, poor_prospects
 from hushtune.single_site.selection import PublicSelector, read_public
 from hushtune.single_site.tuning import FineTuning
+from hushtune.support import console
 from hushtune.training.distributed import join_ranks
 
 _PARTY = "local"

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import HushtuneError, OptionError, RunError
 from hushtune.privacy.ledger import Cap, Ledger, covered_names, spent
+from hushtune.support import console
 
 
 def ledger_key(dataset: str) -> str:

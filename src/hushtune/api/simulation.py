@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from hushtune import console
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data.identity import data_identity
 from hushtune.errors import OptionError
@@ -20,6 +19,7 @@ from hushtune.options.simulate import SimulateOptions
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
 from hushtune.runs.lineage import parent_statements
 from hushtune.runs.release import Run
+from hushtune.support import console
 
 CHECKPOINT = "checkpoint.safetensors"
 

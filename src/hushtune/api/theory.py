@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import RunError
-from hushtune.files import make_private_folder, read_json, write_json
 from hushtune.options.langevin import LangevinOptions
 from hushtune.reporting.langevin import write_langevin_page
+from hushtune.support import console
+from hushtune.support.files import make_private_folder, read_json, write_json
 from hushtune.theory.assumptions import check_assumptions
 from hushtune.theory.feature_file import read_features
 from hushtune.theory.studies import run_studies

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hushtune import console
 from hushtune.auditing import bounds, gradients, membership, roc
-from hushtune.auditing.canaries import Canaries, scenes, share_out
-from hushtune.auditing.casts import only, whole
+from hushtune.auditing.canaries import Canaries, share_out, trials
+from hushtune.auditing.datasets import only, whole
+from hushtune.auditing.hooks import Chance, Hooks
 from hushtune.auditing.membership import Sighting
 from hushtune.auditing.rehearsal import ROUNDING, Findings, rehearse
 from hushtune.auditing.subjects import Model, Subject
-from hushtune.auditing.taps import Chance, Tap
 from hushtune.auditing.verdict import verdict
 from hushtune.data import ImageSet
 from hushtune.errors import DataError
 from hushtune.models.devices import choose_device
 from hushtune.options.audit import FEWEST_CANARIES, AuditOptions
+from hushtune.support import console
 
 FORMAT = 1
 _UNITS_A_CANARY = 4
@@ -114,8 +114,8 @@ class Audit:
         }
 
     def _sighting(self, halves: membership.Halves) -> tuple[Sighting, Model]:
-        casts = {party: whole(only(own, halves[party])) for party, own in self._images.items()}
-        model = self._halved.train(casts, Tap(), self._chance.noise_seed())
+        datasets = {party: whole(only(own, halves[party])) for party, own in self._images.items()}
+        model = self._halved.train(datasets, Hooks(), self._chance.noise_seed())
         logits = {party: model(party, own) for party, own in self._images.items()}
         beliefs = [own.belief(logits[party][own.pictures]) for party, own in self._canaries.items()]
         self._beliefs.append(np.concatenate(beliefs))
@@ -125,8 +125,8 @@ class Audit:
         """A score is the belief in the wrong label, less that of the earlier models, which never saw it."""
         console.note("Training with input canaries.")
         coins = {party: self._chance.generator.random(len(own)) < 0.5 for party, own in self._canaries.items()}
-        casts = {party: own.cast(coins[party]) for party, own in self._canaries.items()}
-        model = self._subject.train(casts, Tap(), self._chance.noise_seed())
+        datasets = {party: own.dataset(coins[party]) for party, own in self._canaries.items()}
+        model = self._subject.train(datasets, Hooks(), self._chance.noise_seed())
         beliefs = [
             own.belief(model(party, self._images[party].subset(own.pictures)))
             for party, own in self._canaries.items()
@@ -139,7 +139,7 @@ class Audit:
         console.note(
             "Training twice on single units, to check the clipping and the noise, and that nothing avoids them."
         )
-        return rehearse(self._subject, scenes(self._images, self._canaries), self._images, self._chance.fresh_seed())
+        return rehearse(self._subject, trials(self._images, self._canaries), self._images, self._chance.fresh_seed())
 
     def _summary(self, findings: Findings) -> dict[str, Any]:
         reach, mechanism = findings.longest()

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hushtune.auditing.casts import Cast, Numbers, regrouped, whole, zeroed
-from hushtune.auditing.rehearsal import Scene
+from hushtune.auditing.datasets import AuditData, Numbers, regrouped, whole, zeroed
+from hushtune.auditing.rehearsal import Trial
 from hushtune.data import ImageSet
 
 _COPIES = 8
@@ -44,7 +44,7 @@ class Canaries:
     def __len__(self) -> int:
         return len(self.pictures)
 
-    def cast(self, included: NDArray[np.bool_]) -> Cast:
+    def dataset(self, included: NDArray[np.bool_]) -> AuditData:
         return zeroed(self.pool, np.concatenate([included, np.ones(self.pool.unit_count - len(self), bool)]))
 
     def belief(self, logits: torch.Tensor) -> NDArray[np.float64]:
@@ -58,13 +58,13 @@ def share_out(count: int, units: Mapping[str, int]) -> dict[str, int]:
     return dict(zip(units, np.diff(edges).tolist(), strict=True))
 
 
-def scenes(images: Mapping[str, ImageSet], canaries: Mapping[str, Canaries]) -> tuple[Scene, Scene]:
+def trials(images: Mapping[str, ImageSet], canaries: Mapping[str, Canaries]) -> tuple[Trial, Trial]:
     """For the rehearsal: the canaries, whose gradients are long, and then the real units, largest first."""
     pools = {party: whole(own.pool) for party, own in canaries.items()}
-    stressed = Scene(pools, {party: np.arange(max(len(own), 1)) for party, own in canaries.items()})
-    casts = {party: zeroed(own, _larger_half(own)) for party, own in images.items()}
-    sizes = {party: np.bincount(cast.images.units)[: cast.present] for party, cast in casts.items()}
-    return stressed, Scene(casts, {party: np.argsort(-own, kind="stable") for party, own in sizes.items()})
+    stressed = Trial(pools, {party: np.arange(max(len(own), 1)) for party, own in canaries.items()})
+    datasets = {party: zeroed(own, _larger_half(own)) for party, own in images.items()}
+    sizes = {party: np.bincount(dataset.images.units)[: dataset.present] for party, dataset in datasets.items()}
+    return stressed, Trial(datasets, {party: np.argsort(-own, kind="stable") for party, own in sizes.items()})
 
 
 def _larger_half(images: ImageSet) -> NDArray[np.bool_]:

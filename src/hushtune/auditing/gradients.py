@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hushtune.auditing.casts import whole
+from hushtune.auditing.datasets import whole
+from hushtune.auditing.hooks import Chance, ChannelKey, Hooks
 from hushtune.auditing.rehearsal import ROUNDING, Findings, Place
 from hushtune.auditing.subjects import Subject
-from hushtune.auditing.taps import Chance, Outlet, Tap
 from hushtune.data import ImageSet
 from hushtune.privacy.mechanism import Contributor, Curator
 from hushtune.privacy.plan import Mechanism, Plan
@@ -35,7 +35,7 @@ class _Planted:
     ``reach`` and ``noise`` are the canaries' length and the noise to expect, each over what the plan says.
     """
 
-    outlet: Outlet
+    channel_key: ChannelKey
     coordinates: torch.Tensor
     others: torch.Tensor
     scale: float
@@ -52,28 +52,28 @@ class _Flock:
         self.scores = np.zeros(count)
         self._sampler = Curator(replace(plan, units=count), Randomness(chance.noise_seed()))
         self._active: dict[str, torch.Tensor] = {}
-        self._placed: dict[Outlet, int] = {}
+        self._placed: dict[ChannelKey, int] = {}
 
     def draw(self, name: str) -> None:
         drawn = torch.zeros(len(self.included), dtype=torch.bool)
         drawn[self._sampler.sample(name).units] = True
         self._active[name] = drawn & torch.from_numpy(self.included)
 
-    def plant(self, outlet: Outlet, flat: torch.Tensor, bound: float, reach: float, noise: float) -> _Planted:
+    def plant(self, channel_key: ChannelKey, flat: torch.Tensor, bound: float, reach: float, noise: float) -> _Planted:
         """Spread the canaries evenly over ``flat``. Where it is too short, the later ones add nothing."""
         places = min(len(flat), len(self.included) * self._stride)
         coordinates = (torch.arange(places) * len(flat) // places)[self._offset :: self._stride].to(flat.device)
         scale = bound if math.isfinite(bound) else 1.0
-        planted = _Planted(outlet, coordinates, flat[coordinates].cpu().double(), scale, reach, noise)
-        flat[coordinates] += self._active[outlet[0]][: len(coordinates)].to(flat) * (reach * scale)
-        self._placed[outlet] = len(coordinates)
+        planted = _Planted(channel_key, coordinates, flat[coordinates].cpu().double(), scale, reach, noise)
+        flat[coordinates] += self._active[channel_key[0]][: len(coordinates)].to(flat) * (reach * scale)
+        self._placed[channel_key] = len(coordinates)
         return planted
 
     def weigh(self, planted: _Planted, excess: torch.Tensor) -> None:
         """Add the log-likelihood ratio of "in" to "out"."""
-        mechanism = self.plan[planted.outlet[0]]
+        mechanism = self.plan[planted.channel_key[0]]
         seen, rate = excess.numpy() / planted.scale, mechanism.sample_rate
-        multiplier = planted.noise * mechanism.channel(planted.outlet[1]).noise_multiplier
+        multiplier = planted.noise * mechanism.channel(planted.channel_key[1]).noise_multiplier
         if multiplier > 0:
             seen = planted.reach * (seen - planted.reach / 2) / multiplier**2
             if rate < 1:
@@ -93,7 +93,7 @@ class _Flock:
         return min(count for (name, _), count in self._placed.items() if name == main.name)
 
 
-class _Planter(Tap):
+class _Planter(Hooks):
     def __init__(self, plans: Mapping[str, Plan], count: int, findings: Findings, chance: Chance) -> None:
         stride = len(plans) if any(plan.trusts_server for plan in plans.values()) else 1
         self.flocks = {
@@ -110,22 +110,22 @@ class _Planter(Tap):
         self.flocks[party].draw(mechanism.name)
         return units
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
-        rehearsed, use = self._findings.reaches.get((party, outlet), ()), self._uses[party, outlet]
-        self._uses[party, outlet] += 1
+    def summed(self, party: str, channel_key: ChannelKey, clipped: ClippedSum) -> None:
+        rehearsed, use = self._findings.reaches.get((party, channel_key), ()), self._uses[party, channel_key]
+        self._uses[party, channel_key] += 1
         reach = min(rehearsed[use], _LONGEST) if use < len(rehearsed) and rehearsed[use] > 1 + ROUNDING else 1.0
-        noise = max(self._findings.shortfalls.get((party, outlet), 1.0), _LEAST_NOISE)
+        noise = max(self._findings.shortfalls.get((party, channel_key), 1.0), _LEAST_NOISE)
         flat = clipped.vector.view(-1)
         self._clean = flat.clone()
-        self._latest = self.flocks[party].plant(outlet, flat, clipped.bound, reach, noise)
+        self._latest = self.flocks[party].plant(channel_key, flat, clipped.bound, reach, noise)
 
-    def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
+    def released(self, party: str, channel_key: ChannelKey, noisy_sum: torch.Tensor) -> None:
         flock, planted = self.flocks[party], self._latest
         assert planted is not None
         excess = noisy_sum.flatten()[planted.coordinates].cpu().double() - planted.others
         flock.weigh(planted, excess)
 
-    def entrusted(self, party: str, outlet: Outlet) -> None:
+    def entrusted(self, party: str, channel_key: ChannelKey) -> None:
         assert self._latest is not None
         self._entrusted[party] = self._latest, self._clean.cpu().double()
 
@@ -146,11 +146,11 @@ def attack(
     A sum has room for one canary a coordinate, so more take further trainings. No canary is in two, which
     makes them all together one mechanism with the same guarantee.
     """
-    casts = {party: whole(own) for party, own in images.items()}
+    datasets = {party: whole(own) for party, own in images.items()}
     scores, included, runs = [], [], 0
     while wanted > 0 and runs < most_runs:
         planter, runs = _Planter(subject.plans, wanted, findings, chance), runs + 1
-        subject.train(casts, planter, chance.noise_seed())
+        subject.train(datasets, planter, chance.noise_seed())
         for flock in planter.flocks.values():
             useful = flock.useful()
             scores.append(flock.scores[:useful])

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from scipy import stats
 
-from hushtune.auditing.casts import Cast, Numbers
+from hushtune.auditing.datasets import AuditData, Numbers
+from hushtune.auditing.hooks import ChannelKey, Hooks
 from hushtune.auditing.subjects import Subject
-from hushtune.auditing.taps import Outlet, Tap
 from hushtune.data import ImageSet
 from hushtune.privacy.mechanism import Contributor
 from hushtune.privacy.plan import Mechanism, Plan
@@ -27,14 +27,14 @@ ROUNDING = 1e-3  # Far more than float32 loses in a norm, and far less than a fa
 _TEST_IMAGES = 16
 _FALSE_ALARM = 1e-9  # The chance that correct noise is called too small anywhere.
 
-Place = tuple[str, Outlet]  # A party, and one of its outlets.
+Place = tuple[str, ChannelKey]  # A party, and one of its channels.
 
 
 @dataclass(frozen=True)
-class Scene:
-    """Each party's cast, and the units that take turns at being its sample."""
+class Trial:
+    """Each party's dataset, and the units that take turns at being its sample."""
 
-    casts: Mapping[str, Cast]
+    datasets: Mapping[str, AuditData]
     turns: Mapping[str, Numbers]
 
 
@@ -51,10 +51,10 @@ class Findings:
 
     def longest(self) -> tuple[float, str]:
         """The largest reach, and its mechanism."""
-        return max((max(reaches), outlet[0]) for (_, outlet), reaches in self.reaches.items())
+        return max((max(reaches), channel_key[0]) for (_, channel_key), reaches in self.reaches.items())
 
 
-class _Soloist(Tap):
+class _SingleUnitHooks(Hooks):
     def __init__(self, turns: Mapping[str, Numbers]) -> None:
         self._turns = turns
         self._uses: Counter[tuple[str, str]] = Counter()
@@ -69,23 +69,23 @@ class _Soloist(Tap):
         self._uses[party, mechanism.name] += 1
         return torch.tensor([turns[use % len(turns)]])
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
+    def summed(self, party: str, channel_key: ChannelKey, clipped: ClippedSum) -> None:
         reach = float(clipped.vector.cpu().double().norm()) / clipped.bound
-        self.reaches[party, outlet].append(reach if math.isfinite(reach) else math.inf)
-        self._bounds[party, outlet] = clipped.bound
+        self.reaches[party, channel_key].append(reach if math.isfinite(reach) else math.inf)
+        self._bounds[party, channel_key] = clipped.bound
         clipped.vector.zero_()
 
-    def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
-        squares, count = self._noise.get((party, outlet), (0.0, 0))
-        length = float(noisy_sum.cpu().double().norm()) / self._bounds[party, outlet]
-        self._noise[party, outlet] = squares + length**2, count + noisy_sum.numel()
+    def released(self, party: str, channel_key: ChannelKey, noisy_sum: torch.Tensor) -> None:
+        squares, count = self._noise.get((party, channel_key), (0.0, 0))
+        length = float(noisy_sum.cpu().double().norm()) / self._bounds[party, channel_key]
+        self._noise[party, channel_key] = squares + length**2, count + noisy_sum.numel()
 
-    def entrusted(self, party: str, outlet: Outlet) -> None:
-        self._entrusted.append((party, outlet))
+    def entrusted(self, party: str, channel_key: ChannelKey) -> None:
+        self._entrusted.append((party, channel_key))
 
     def aggregated(self, roster: Mapping[str, Contributor], noisy_sum: torch.Tensor) -> None:
-        for party, outlet in self._entrusted:
-            self.released(party, outlet, noisy_sum / roster[party].weight)
+        for party, channel_key in self._entrusted:
+            self.released(party, channel_key, noisy_sum / roster[party].weight)
         self._entrusted.clear()
 
     def shortfalls(self, plans: Mapping[str, Plan]) -> dict[Place, float]:
@@ -110,14 +110,14 @@ class _Soloist(Tap):
         self.outputs.append((what, (shapes, dict(fields)), torch.stack(sketches)))
 
 
-def rehearse(subject: Subject, scenes: tuple[Scene, Scene], images: Mapping[str, ImageSet], seed: int) -> Findings:
+def rehearse(subject: Subject, trials: tuple[Trial, Trial], images: Mapping[str, ImageSet], seed: int) -> Findings:
     """Each party's model is compared on a few of its ``images``."""
-    first, second = (_Soloist(scene.turns) for scene in scenes)
-    for scene, tap in zip(scenes, (first, second), strict=True):
-        model = subject.train(scene.casts, tap, seed)
+    first, second = (_SingleUnitHooks(trial.turns) for trial in trials)
+    for trial, hooks in zip(trials, (first, second), strict=True):
+        model = subject.train(trial.datasets, hooks, seed)
         for party, own in images.items():
             logits = model(party, own.subset(np.arange(min(len(own), _TEST_IMAGES))))
-            tap.record(f"the model of '{party}'", {"logits": logits}, {})
+            hooks.record(f"the model of '{party}'", {"logits": logits}, {})
     reaches = {
         key: [max(pair) for pair in zip(ones, second.reaches[key], strict=False)] or ones
         for key, ones in first.reaches.items()
@@ -125,7 +125,7 @@ def rehearse(subject: Subject, scenes: tuple[Scene, Scene], images: Mapping[str,
     return Findings(reaches, first.shortfalls(subject.plans), _first_difference(first, second))
 
 
-def _first_difference(first: _Soloist, second: _Soloist) -> str | None:
+def _first_difference(first: _SingleUnitHooks, second: _SingleUnitHooks) -> str | None:
     for (what, form, sketch), (_, other_form, other) in zip(first.outputs, second.outputs, strict=True):
         if form != other_form or ((sketch - other).abs() > ROUNDING * sketch[:, :1]).any():
             return what

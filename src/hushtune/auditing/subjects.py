@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hushtune.auditing.casts import Cast
-from hushtune.auditing.taps import Tap, TappedCurator
+from hushtune.auditing.datasets import AuditData
+from hushtune.auditing.hooks import HookedCurator, Hooks
 from hushtune.data import ImageSet
 from hushtune.federated.clustered.probe_task import ProbeTask
 from hushtune.federated.parties import make_plans
@@ -40,7 +40,7 @@ class Subject(Protocol):
     def resized(self, units: Mapping[str, int]) -> "Subject":
         """The same options, planned for other numbers of units."""
 
-    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model: ...
+    def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model: ...
 
 
 class Tuning:
@@ -73,12 +73,12 @@ class Tuning:
         tuning, self._unused = self._unused or self._build(), None
         return tuning
 
-    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model:
-        tuning, cast, selector = self._fresh(), casts[LOCAL], None
+    def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
+        tuning, dataset, selector = self._fresh(), datasets[LOCAL], None
         if self._public and self._recipe.backbone:
             selector = PublicSelector(tuning, self._public, self._recipe.backbone.steps, self._options.patience)
-        curator = TappedCurator(Curator(self.plans[LOCAL], Randomness(noise_seed)), LOCAL, cast.present, tap)
-        tuning.fit(cast.images, curator, selector=selector)
+        curator = HookedCurator(Curator(self.plans[LOCAL], Randomness(noise_seed)), LOCAL, dataset.present, hooks)
+        tuning.fit(dataset.images, curator, selector=selector)
         if self._frozen:  # The training encoder's features are in the cache already.
             return lambda _, images: nn.functional.linear(tuning.encoder.extract(images), *tuning.raw_head())
         return lambda _, images: tuning.logits(images)
@@ -96,25 +96,25 @@ class Federating:
     def resized(self, units: Mapping[str, int]) -> "Federating":
         return Federating(replace(self._method.federation, units=dict(units)), self._module)
 
-    def train(self, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> Model:
-        method: Any = _TappedMethod(self._method, casts, tap, noise_seed)
+    def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
+        method: Any = _HookedMethod(self._method, datasets, hooks, noise_seed)
         simulation = Simulation(
             method,
-            {name: cast.images for name, cast in casts.items()},
+            {name: dataset.images for name, dataset in datasets.items()},
             self.plans,
-            lambda number, site, request, reply: tap.sent(site, reply.tensors, reply.fields),
+            lambda number, site, request, reply: hooks.sent(site, reply.tensors, reply.fields),
         )
         if any(plan.trusts_server for plan in self.plans.values()):
-            _tap_aggregates(simulation.server.half, tap)
+            _hook_aggregates(simulation.server.half, hooks)
         simulation.run()
         return lambda site, images: simulation.sites[site].half.logits(images)
 
 
-class _TappedMethod:
-    """The real method, but that its sites get tapped curators, and that a seeded training has its own seed."""
+class _HookedMethod:
+    """The real method, but that its sites get hooked curators, and that a seeded training has its own seed."""
 
-    def __init__(self, method: Method, casts: Mapping[str, Cast], tap: Tap, noise_seed: int | None) -> None:
-        self._method, self._casts, self._tap = method, casts, tap
+    def __init__(self, method: Method, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> None:
+        self._method, self._datasets, self._hooks = method, datasets, hooks
         options = method.federation.options.model_copy(update={"insecure_noise_seed": noise_seed})
         self.federation = replace(method.federation, options=options)
 
@@ -122,15 +122,15 @@ class _TappedMethod:
         return getattr(self._method, name)
 
     def site(self, name: str, images: ImageSet, curator: Curator) -> SiteHalf:
-        return self._method.site(name, images, TappedCurator(curator, name, self._casts[name].present, self._tap))
+        return self._method.site(name, images, HookedCurator(curator, name, self._datasets[name].present, self._hooks))
 
 
-def _tap_aggregates(server: Any, tap: Tap) -> None:
+def _hook_aggregates(server: Any, hooks: Hooks) -> None:
     real = server.noised_sum
 
     def noised_sum(sums: Mapping[str, torch.Tensor]) -> torch.Tensor:
         total = real(sums)
-        tap.aggregated(server.roster, total)
+        hooks.aggregated(server.roster, total)
         return total
 
     server.noised_sum = noised_sum

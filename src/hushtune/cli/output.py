@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from hushtune import console
+from hushtune.support import console
 
 if TYPE_CHECKING:
     from hushtune.runs.release import Run

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from hushtune.clipping.batches import Batch, count_examples, form_of, map_tensors, number_units, take, units_by_size
 from hushtune.clipping.memory import examples_that_fit, limit_fragmentation
 from hushtune.clipping.objective import LossFunction, Objective
-from hushtune.clipping.preflight import Clearance, preflight
+from hushtune.clipping.preflight import PreflightResult, preflight
 from hushtune.clipping.survey import NoFastPath
-from hushtune.clipping.tape import Route, Tape
+from hushtune.clipping.tape import Tape, Trace
 from hushtune.errors import HushtuneError, ModelError, OptionError
-from hushtune.heap import keep_freed_memory
 from hushtune.privacy.sums import ClippedSum
+from hushtune.support.allocator import keep_freed_memory
 
 Load = Callable[[Tensor], Batch]
 Draws = Callable[[], AbstractContextManager[object]]
@@ -41,8 +41,8 @@ class Clipper:
         self.objective = Objective(model, loss_fn)
         keep_freed_memory()
         self._bound = float(max_grad_norm)
-        self._clearances: dict[Hashable, Clearance] = {}
-        self._latest: Clearance | None = None
+        self._checked: dict[Hashable, PreflightResult] = {}
+        self._latest: PreflightResult | None = None
         self.micro_batch_size: int | None = None
         """The most examples in one pass. By default, as many as memory allows. It never changes the result."""
 
@@ -72,7 +72,7 @@ class Clipper:
         self.preflight(inputs, targets)
         return self.objective.split(self.clipped_sum(lambda positions: take(batch, positions), numbers).vector)
 
-    def preflight(self, inputs: Any, targets: Any) -> Clearance:
+    def preflight(self, inputs: Any, targets: Any) -> PreflightResult:
         """Check the model on made-up examples of the same shapes and dtypes, unless that has been done."""
         self.objective.list_modules()
         return self._clear((inputs, targets))
@@ -93,25 +93,25 @@ class Clipper:
             like = torch.empty(0, dtype=objective.dtype, device=objective.device)
             total = ClippedSum(self._bound, [objective.size], like)
             for members in units_by_size(units):
-                clearance = self._latest or self._clear(self._fetch(load, torch.arange(1)))
+                checked = self._latest or self._clear(self._fetch(load, torch.arange(1)))
                 fitting = max(1, self._capacity() // members.shape[1])
                 for done, some in enumerate(members.tensor_split(math.ceil(members.shape[0] / fitting))):
-                    limit_fragmentation(objective, done, some.numel() * clearance.example_bytes)
+                    limit_fragmentation(objective, done, some.numel() * checked.example_bytes)
                     for unit in self._add_together(total, load, some, draws):
                         self._add_alone(total, load, unit, draws)
         return total
 
-    def _clear(self, batch: Batch) -> Clearance:
+    def _clear(self, batch: Batch) -> PreflightResult:
         objective = self.objective
         key = (form_of(batch), objective.setting())
-        if key not in self._clearances:
+        if key not in self._checked:
             objective.check_parameters()
             with objective.differentiable():
                 like = map_tensors(lambda tensor: (tensor[:0] if tensor.ndim else tensor).to(objective.device), batch)
-                self._clearances[key] = preflight(objective, like, math.isfinite(self._bound), not self._clearances)
-            if reason := self._clearances[key].reason:
+                self._checked[key] = preflight(objective, like, math.isfinite(self._bound), not self._checked)
+            if reason := self._checked[key].reason:
                 self._warn_of_slowness(reason)
-        self._latest = self._clearances[key]
+        self._latest = self._checked[key]
         return self._latest
 
     def _warn_of_slowness(self, reason: object) -> None:
@@ -119,7 +119,7 @@ class Clipper:
 
     def _capacity(self) -> int:
         assert self._latest is not None
-        if self._latest.route is None:
+        if self._latest.trace is None:
             return 1
         return self.micro_batch_size or examples_that_fit(self.objective, self._latest.example_bytes)
 
@@ -130,26 +130,26 @@ class Clipper:
         """Add the units that one pass can settle, and return the others. ``members`` has a row for each unit."""
         if len(members) == 1:
             return members
-        route: Route | None = None
+        trace: Trace | None = None
         try:
             batch = self._fetch(load, members.flatten())
-            if (route := self._clear(batch).route) is None:
+            if (trace := self._clear(batch).trace) is None:
                 return members
             if math.isinf(self._bound):
                 vector, parts = self.objective.zeros()
                 self._add_gradient(parts, batch, 1 / members.shape[1], draws)
                 return () if total.add_vector(vector) else members
             with self.objective.isolated(), draws():
-                tape = Tape(self.objective, route, batch, len(members))
-            route.require_surveyed(tape.operations)
+                tape = Tape(self.objective, trace, batch, len(members))
+            trace.require_surveyed(tape.operations)
         except NoFastPath as refusal:
             self._warn_of_slowness(refusal)
             return members
         except _NOT_THE_EXAMPLES_FAULT:
             raise
         except Exception as error:
-            if route and route.channels_last and "view" in str(error):
-                route.channels_last = False  # Which layout a layer gets varies with the batch, and view() may mind.
+            if trace and trace.channels_last and "view" in str(error):
+                trace.channels_last = False  # Which layout a layer gets varies with the batch, and view() may mind.
             return members
         return members[total.add_gradients(tape)]
 
@@ -161,7 +161,7 @@ class Clipper:
             positions, batch = pending.pop(), None
             try:
                 batch = self._fetch(load, positions)
-                if self._clear(batch).route is None and len(positions) > 1:
+                if self._clear(batch).trace is None and len(positions) > 1:
                     pending += positions.split(1)
                 else:
                     self._add_gradient(parts, batch, 1 / len(unit), draws)

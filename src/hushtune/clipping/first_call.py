@@ -7,10 +7,10 @@ starting weights, would otherwise be made anew for each pass.
 import torch
 from torch import Tensor
 
-from hushtune import console
 from hushtune.clipping.batches import Batch, synthetic
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.sandbox import reseed, sandbox
+from hushtune.support import console
 
 
 def set_up(objective: Objective, like: Batch, integers: range) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hushtune.privacy.sums import ROUNDING, squared_norms, underflow
-from hushtune.products import add_product
+from hushtune.support.products import add_product
 
 # Storing one number of a formed gradient, and reading it twice, takes about as long as this many multiply-adds.
 _COST_OF_STORING = 48

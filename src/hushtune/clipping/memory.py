@@ -3,7 +3,7 @@
 import torch
 
 from hushtune.clipping.objective import Objective
-from hushtune.heap import return_freed_memory
+from hushtune.support.allocator import return_freed_memory
 
 _MOST_EXAMPLES = 4096
 _FEWEST_EXAMPLES = 20

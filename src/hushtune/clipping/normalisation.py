@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hushtune.clipping.site import Site, detached, over_space
+from hushtune.clipping.layer_call import LayerCall, detached, over_space
 
 
 def _on_last_dimensions(
-    site: Site, normalise: Callable[..., Tensor], input: Tensor, features: int, **affine: Tensor | None
+    call: LayerCall, normalise: Callable[..., Tensor], input: Tensor, features: int, **affine: Tensor | None
 ) -> Tensor:
     weight, bias = affine["weight"], affine.get("bias")
 
     def receive(grad: Tensor, *inputs: Tensor) -> None:
         if inputs:
-            site.give(weight, site.rows(normalise(inputs[0]).mul_(grad), features).sum(1))
-        if site.trains(bias):
-            site.give(bias, site.rows(grad, features).sum(1))
+            call.give(weight, call.rows(normalise(inputs[0]).mul_(grad), features).sum(1))
+        if call.trains(bias):
+            call.give(bias, call.rows(grad, features).sum(1))
 
     output = normalise(input, **{name: detached(value) for name, value in affine.items()})
-    return site.watch(output, receive, *([input] if site.trains(weight) else []))
+    return call.watch(output, receive, *([input] if call.trains(weight) else []))
 
 
 def layer_norm(
-    site: Site,
+    call: LayerCall,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -35,18 +35,18 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     normalise = partial(functional.layer_norm, normalized_shape=normalized_shape, eps=eps)
-    return _on_last_dimensions(site, normalise, input, prod(normalized_shape), weight=weight, bias=bias)
+    return _on_last_dimensions(call, normalise, input, prod(normalized_shape), weight=weight, bias=bias)
 
 
 def rms_norm(
-    site: Site, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
+    call: LayerCall, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     normalise = partial(functional.rms_norm, normalized_shape=normalized_shape, eps=eps)
-    return _on_last_dimensions(site, normalise, input, prod(normalized_shape), weight=weight)
+    return _on_last_dimensions(call, normalise, input, prod(normalized_shape), weight=weight)
 
 
 def _on_channels(
-    site: Site,
+    call: LayerCall,
     output: Tensor,
     input: Tensor,
     weight: Tensor | None,
@@ -59,15 +59,15 @@ def _on_channels(
         sums = over_space(grad)
         if inputs:
             mean, scale = statistics(inputs[0])
-            site.give(weight, site.by_unit(over_space(grad * inputs[0]).sub_(mean * sums).mul_(scale)))
-        if site.trains(bias):
-            site.give(bias, site.by_unit(sums))
+            call.give(weight, call.by_unit(over_space(grad * inputs[0]).sub_(mean * sums).mul_(scale)))
+        if call.trains(bias):
+            call.give(bias, call.by_unit(sums))
 
-    return site.watch(output, receive, *([input] if site.trains(weight) else []))
+    return call.watch(output, receive, *([input] if call.trains(weight) else []))
 
 
 def group_norm(
-    site: Site,
+    call: LayerCall,
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
@@ -85,11 +85,11 @@ def group_norm(
             scale = (variance + eps).rsqrt()
         return [part.repeat_interleave(input.shape[1] // num_groups, 1) for part in (mean, scale)]
 
-    return _on_channels(site, output, input, weight, bias, statistics)
+    return _on_channels(call, output, input, weight, bias, statistics)
 
 
 def batch_norm(
-    site: Site,
+    call: LayerCall,
     input: Tensor,
     running_mean: Tensor,
     running_var: Tensor,
@@ -104,4 +104,4 @@ def batch_norm(
 
     weights = detached(weight), detached(bias)
     output = functional.batch_norm(input, running_mean, running_var, *weights, training, momentum, eps)
-    return _on_channels(site, output, input, weight, bias, statistics)
+    return _on_channels(call, output, input, weight, bias, statistics)

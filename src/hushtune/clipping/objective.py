@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hushtune import console
 from hushtune.clipping.batches import Batch, count_examples, take
 from hushtune.errors import ModelError
 from hushtune.privacy.isolation import isolated
 from hushtune.privacy.precision import full_precision
+from hushtune.support import console
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -63,7 +63,7 @@ class Objective:
         return torch.float64 if wide else torch.float32
 
     def setting(self) -> Hashable:
-        """What may change the course of a forward pass, beside its input."""
+        """What may change the control flow of a forward pass, beside its input."""
         modes = tuple(module.training for module in self._others)
         return modes, self.device, self.dtype, torch.is_autocast_enabled(self.device.type)
 

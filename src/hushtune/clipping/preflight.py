@@ -10,8 +10,8 @@ from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthe
 from hushtune.clipping.first_call import set_up
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.sandbox import Exactly, generators_used, reseed, sandbox, widen
-from hushtune.clipping.survey import NoFastPath, Sighting, find_route, watch
-from hushtune.clipping.tape import Route, Tape
+from hushtune.clipping.survey import NoFastPath, Recording, find_trace, watch
+from hushtune.clipping.tape import Tape, Trace
 from hushtune.errors import HushtuneError, ModelError
 from hushtune.privacy.model_state import refusing_changes
 from hushtune.privacy.precision import full_precision
@@ -22,8 +22,8 @@ _LARGE_EXAMPLE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Clearance:
-    route: Route | None
+class PreflightResult:
+    trace: Trace | None
     """None if examples must run one at a time, for the ``reason`` given."""
     example_bytes: int
     """Roughly the memory that one more example takes in a pass."""
@@ -34,15 +34,15 @@ class Clearance:
     reason: str = ""
 
 
-def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> Clearance:
+def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> PreflightResult:
     """Raise `ModelError` if the model changes its own state, or if examples influence each other."""
-    integers, sightings, generators = _first_look(objective, like)
+    integers, recordings, generators = _first_look(objective, like)
     if first and set_up(objective, like, integers):
-        integers, sightings, generators = _first_look(objective, like)
-    draws = bool(generators) or any(sighting.draws for sighting in sightings)
-    example_bytes = max(1, sightings[1].saved_bytes - sightings[0].saved_bytes)
+        integers, recordings, generators = _first_look(objective, like)
+    draws = bool(generators) or any(recording.draws for recording in recordings)
+    example_bytes = max(1, recordings[1].saved_bytes - recordings[0].saved_bytes)
     if not compare:
-        return Clearance(Route([], sightings[0].operations, False), example_bytes, draws, integers)
+        return PreflightResult(Trace([], recordings[0].operations, False), example_bytes, draws, integers)
     count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
     with sandbox(objective, wide=True, filled=True), full_precision(objective.device):
         batch, other = (
@@ -55,26 +55,28 @@ def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> 
             try:
                 if unseen := generators - {"torch"}:
                     raise NoFastPath(f"it draws from {min(unseen)}, and so may take turns that no trial has seen")
-                route, formed_numbers = _verified(objective, sightings, batch, loop)
+                trace, formed_numbers = _verified(objective, recordings, batch, loop)
                 _check_extremes(objective, batch)
-                return Clearance(route, example_bytes + formed_numbers * objective.dtype.itemsize, draws, integers)
+                return PreflightResult(
+                    trace, example_bytes + formed_numbers * objective.dtype.itemsize, draws, integers
+                )
             except NoFastPath:
                 _check_independence(objective, batch, other, loop.losses)
                 raise
         except NoFastPath as refusal:
-            return Clearance(None, example_bytes, True, integers, str(refusal).rstrip("."))
+            return PreflightResult(None, example_bytes, True, integers, str(refusal).rstrip("."))
 
 
-def _first_look(objective: Objective, like: Batch) -> tuple[range, list[Sighting], set[str]]:
+def _first_look(objective: Objective, like: Batch) -> tuple[range, list[Recording], set[str]]:
     """The integers to make up, the survey of two batch sizes, and the generators that the model draws from."""
     failures = []
     for integers in _INTEGERS:
         with sandbox(objective):
             reseed(objective.device)
             try:
-                sightings = [watch(objective, synthetic(like, count, integers)) for count in (2, 3)]
+                recordings = [watch(objective, synthetic(like, count, integers)) for count in (2, 3)]
                 _check_slow_path(objective, like, integers)
-                return integers, sightings, generators_used(objective.device)
+                return integers, recordings, generators_used(objective.device)
             except HushtuneError:
                 raise
             except Exception as error:
@@ -136,35 +138,35 @@ def _close(found: Tensor, wanted: Tensor, floor: float = 0.0) -> bool:
     return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm() + floor)
 
 
-def _verified(objective: Objective, sightings: list[Sighting], batch: Batch, loop: _Loop) -> tuple[Route, int]:
-    """A route on which the fast path equals the loop, and how many numbers it stores for each unit."""
-    stops, operations = find_route(*sightings), sightings[0].operations | sightings[1].operations
-    route = Route(stops, operations, channels_last=True)
+def _verified(objective: Objective, recordings: list[Recording], batch: Batch, loop: _Loop) -> tuple[Trace, int]:
+    """A trace on which the fast path equals the loop, and how many numbers it stores for each unit."""
+    nodes, operations = find_trace(*recordings), recordings[0].operations | recordings[1].operations
+    trace = Trace(nodes, operations, channels_last=True)
     try:
-        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
+        wrong, formed_numbers = _wrong_parameters(objective, trace, batch, loop)
     except NoFastPath:
-        route.channels_last = False  # A model may call view() on what a convolution returns.
-        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
+        trace.channels_last = False  # A model may call view() on what a convolution returns.
+        wrong, formed_numbers = _wrong_parameters(objective, trace, batch, loop)
     if wrong:  # Shapes don't show in which order the batch was merged with another dimension.
-        stops = [replace(stop, interleaved=bool(stop.parameters & wrong)) for stop in stops]
-        route = Route(stops, operations, route.channels_last)
-        wrong, formed_numbers = _wrong_parameters(objective, route, batch, loop)
+        nodes = [replace(node, interleaved=bool(node.parameters & wrong)) for node in nodes]
+        trace = Trace(nodes, operations, trace.channels_last)
+        wrong, formed_numbers = _wrong_parameters(objective, trace, batch, loop)
     if wrong:
         raise NoFastPath(f"the fast gradient of {min(wrong)} differs from that of a loop over examples")
-    for stop in stops:
-        merged = stop.output.axis is not None and stop.output.sizes[stop.output.axis] > 1
-        if merged and not any(loop.sums[name].any() for name in stop.parameters):
-            raise NoFastPath(f"made-up examples give {min(stop.parameters)} no gradient to check its rule against")
-    return route, formed_numbers
+    for node in nodes:
+        merged = node.output.axis is not None and node.output.sizes[node.output.axis] > 1
+        if merged and not any(loop.sums[name].any() for name in node.parameters):
+            raise NoFastPath(f"made-up examples give {min(node.parameters)} no gradient to check its rule against")
+    return trace, formed_numbers
 
 
-def _wrong_parameters(objective: Objective, route: Route, batch: Batch, loop: _Loop) -> tuple[set[str], int]:
+def _wrong_parameters(objective: Objective, trace: Trace, batch: Batch, loop: _Loop) -> tuple[set[str], int]:
     count, wrong = count_examples(batch), set()
     reseed(objective.device)
     try:
         examples = take(batch, torch.arange(count))
         with objective.isolated(), Exactly():
-            tape = Tape(objective, route, examples, count)
+            tape = Tape(objective, trace, examples, count)
         for name, wanted in loop.sums.items():
             found = torch.zeros_like(wanted)
             tape.add_to_parts({name: found}, loop.factors)

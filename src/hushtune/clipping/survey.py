@@ -1,7 +1,7 @@
 """Finds where a model's parameters meet its examples, by watching it on two batch sizes.
 
 A tensor is *shared* if it is a trainable parameter, or is computed from parameters alone, as an interpolated
-position table is. The *route* lists the operations that take a shared tensor, in order. A dimension counts as the
+position table is. The *trace* lists the operations that take a shared tensor, in order. A dimension counts as the
 batch only if it grows with the batch, never because its size happens to match.
 """
 
@@ -44,8 +44,8 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Stop:
-    """One operation on the route. Its operands are its tensor arguments, in order."""
+class Node:
+    """One operation on the trace. Its operands are its tensor arguments, in order."""
 
     func: Callable[..., Any]
     sources: tuple[Hashable, ...]
@@ -69,7 +69,7 @@ class _Call:
 
 
 @dataclass
-class Sighting:
+class Recording:
     """What one forward pass did."""
 
     examples: int
@@ -85,7 +85,7 @@ class Sighting:
 class _Watcher(OperationMode):
     def __init__(self, objective: Objective, batch: Batch) -> None:
         super().__init__()
-        self.sighting = Sighting(count_examples(batch))
+        self.recording = Recording(count_examples(batch))
         # Both hold their tensors, so that no id is used twice.
         self.data = {id(tensor): tensor for tensor in tensors_in(batch) if tensor.ndim}
         self.shared: dict[int, tuple[Hashable, Tensor]] = {
@@ -94,19 +94,19 @@ class _Watcher(OperationMode):
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        self.sighting.operations[name] += 1
+        self.recording.operations[name] += 1
         operands = tensors_in((args, kwargs))
         shapes = [operand.shape for operand in operands]
         sources = tuple(self.shared.get(id(operand), (None,))[0] for operand in operands)
         draws = name.removesuffix("_like") in _DRAWS
-        self.sighting.draws |= draws
+        self.recording.draws |= draws
         sees_data = draws or any(map(self._holds_data, _read_by(name, operands)))
         # With max_norm, an embedding rewrites the rows that one example looks up, where another may read them.
         if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands) or kwargs.get("max_norm")):
-            self.sighting.reads = name
+            self.recording.reads = name
         result = func(*args, **kwargs)
         outputs = operands[:1] if name == "__setitem__" else tensors_in(result)
-        calls = self.sighting.calls
+        calls = self.recording.calls
         if any(sources) and torch.is_grad_enabled() and any(output.requires_grad for output in outputs):
             calls.append(_Call(func, sources, shapes, [output.shape for output in outputs], sees_data))
             if not sees_data:
@@ -114,7 +114,7 @@ class _Watcher(OperationMode):
         if sees_data:
             for output in outputs:
                 self.data[id(output)] = output
-                self.sighting.from_data.append((name, output.shape))
+                self.recording.from_data.append((name, output.shape))
                 self.shared.pop(id(output), None)
                 if output._base is not None and name.endswith("_"):
                     self.data[id(output._base)] = output._base
@@ -137,22 +137,22 @@ def _selects_by_value(name: str, operands: list[Tensor]) -> bool:
     return name == "where" and len(operands) == 1 and operands[0].ndim == 1
 
 
-def watch(objective: Objective, batch: Batch) -> Sighting:
+def watch(objective: Objective, batch: Batch) -> Recording:
     watcher = _Watcher(objective, batch)
     with objective.isolated(), watcher:
         objective.losses(batch)
     storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in watcher.data.values() if not tensor.is_sparse}
-    watcher.sighting.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
-    return watcher.sighting
+    watcher.recording.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+    return watcher.recording
 
 
-def _require_a_fixed_course(small: Sighting, large: Sighting) -> None:
+def _require_a_fixed_control_flow(small: Recording, large: Recording) -> None:
     """Trials on made-up values can miss what only real values set off. The operations themselves can't hide it."""
     if reads := small.reads or large.reads:
-        raise NoFastPath(f"its course depends on the values in a batch (it calls {reads})")
+        raise NoFastPath(f"its control flow depends on the values in a batch (it calls {reads})")
     first, second = (
-        ([(call.func, call.sources) for call in sighting.calls], [name for name, _ in sighting.from_data])
-        for sighting in (small, large)
+        ([(call.func, call.sources) for call in recording.calls], [name for name, _ in recording.from_data])
+        for recording in (small, large)
     )
     if first != second:
         raise NoFastPath("its operations change from one batch to the next")
@@ -161,8 +161,8 @@ def _require_a_fixed_course(small: Sighting, large: Sighting) -> None:
             raise NoFastPath(f"the result of {name} doesn't have a part for each example")
 
 
-def find_route(small: Sighting, large: Sighting) -> list[Stop]:
-    _require_a_fixed_course(small, large)
+def find_trace(small: Recording, large: Recording) -> list[Node]:
+    _require_a_fixed_control_flow(small, large)
 
     def fit(first: torch.Size, second: torch.Size) -> Shape:
         axis = next((dim for dim, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
@@ -171,7 +171,7 @@ def find_route(small: Sighting, large: Sighting) -> list[Stop]:
             raise NoFastPath(f"a tensor of shape {tuple(first)} has no one dimension for its examples")
         return shape
 
-    route = []
+    trace = []
     roots: dict[Hashable, frozenset[str]] = {}
     for number, (call, twin) in enumerate(zip(small.calls, large.calls, strict=True), start=1):
         # What was expanded to the batch's size is no longer shared, though it holds no data.
@@ -187,5 +187,5 @@ def find_route(small: Sighting, large: Sighting) -> list[Stop]:
             roots |= dict.fromkeys(makes, parameters)
         elif output.axis is None or len(call.outputs) > 1:
             raise NoFastPath(f"{min(parameters)} is used by {call.func.__name__}, which has no rule")
-        route.append(Stop(call.func, sources, operands, output, makes, parameters))
-    return route
+        trace.append(Node(call.func, sources, operands, output, makes, parameters))
+    return trace

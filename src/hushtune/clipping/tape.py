@@ -8,32 +8,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hushtune import products
 from hushtune.clipping.batches import Batch, count_examples, tensors_in
 from hushtune.clipping.gradients import Formed, Gradients, gram
+from hushtune.clipping.layer_call import LayerCall
 from hushtune.clipping.modes import OperationMode
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.rules import rule_for
-from hushtune.clipping.site import Site
-from hushtune.clipping.survey import NoFastPath, Stop
+from hushtune.clipping.survey import Node, NoFastPath
 from hushtune.privacy.precision import full_precision
+from hushtune.support import products
 
 _ONLY_LAYOUT = {"__get__", "size", "dim", "stride", "is_contiguous", "contiguous"}
 
 
-class Route:
-    """The stops of a forward pass, with a rule for each."""
+class Trace:
+    """The nodes of a forward pass, with a rule for each."""
 
-    def __init__(self, stops: Sequence[Stop], operations: Counter[str], channels_last: bool) -> None:
-        self.stops, self.operations, self.channels_last = stops, operations, channels_last
-        self.rules = [None if stop.makes else rule_for(stop) for stop in stops]
-        uses = Counter(key for stop in stops for key in stop.sources if isinstance(key, str))
-        derived = {name for stop in stops if stop.makes for name in stop.parameters}
+    def __init__(self, nodes: Sequence[Node], operations: Counter[str], channels_last: bool) -> None:
+        self.nodes, self.operations, self.channels_last = nodes, operations, channels_last
+        self.rules = [None if node.makes else rule_for(node) for node in nodes]
+        uses = Counter(key for node in nodes for key in node.sources if isinstance(key, str))
+        derived = {name for node in nodes if node.makes for name in node.parameters}
         self.used_once = {name for name, count in uses.items() if count == 1} - derived
-        """Only these may be measured at their one site. Other gradients have parts, which are added up first."""
+        """Only these may be measured at their one call. Other gradients have parts, which are added up first."""
 
     def require_surveyed(self, operations: Sequence[str]) -> None:
-        """A model may take another course at a batch size that the preflight didn't try."""
+        """A model may take another path at a batch size that the preflight didn't try."""
         if extra := set(Counter(operations) - self.operations) - _ONLY_LAYOUT:
             raise NoFastPath(f"it calls {min(extra)} on some batches, and not on others")
 
@@ -41,16 +41,16 @@ class Route:
 class Tape(OperationMode):
     """The gradients of one micro-batch, whose units are equally large and lie one after another.
 
-    A rule runs its operation on detached weights. An operation that strays from the route runs as it is, so its
+    A rule runs its operation on detached weights. An operation that strays from the trace runs as it is, so its
     parameters stay in the graph and get a gradient from autograd: no use of a parameter can go unnoticed.
     """
 
-    def __init__(self, objective: Objective, route: Route, batch: Batch, units: int) -> None:
+    def __init__(self, objective: Objective, trace: Trace, batch: Batch, units: int) -> None:
         super().__init__()
         self.examples, self.units = count_examples(batch), units
-        self.dtype, self.channels_last = objective.dtype, route.channels_last
+        self.dtype, self.channels_last = objective.dtype, trace.channels_last
         self.anchor = torch.zeros((), requires_grad=True, device=objective.device)
-        self._route, self._parameters, self._split = route, objective.parameters, objective.split
+        self._trace, self._parameters, self._split = trace, objective.parameters, objective.split
         self.operations: list[str] = []
         self.formed_numbers = 0
         """How many numbers are stored for each unit, beside activations."""
@@ -85,24 +85,24 @@ class Tape(OperationMode):
                 gradients.add_to(totals[name], factors)
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        stops = self._route.stops
+        nodes = self._trace.nodes
         self.operations.append(getattr(func, "__name__", ""))
-        off_route = products.linear if func is functional.linear else func
-        if self._next == len(stops) or func != stops[self._next].func or not torch.is_grad_enabled():
-            return off_route(*args, **kwargs)
-        stop, rule, operands = stops[self._next], self._route.rules[self._next], tensors_in((*args, *kwargs.values()))
-        if not self._is_at(stop, operands):
-            return off_route(*args, **kwargs)
+        off_trace = products.linear if func is functional.linear else func
+        if self._next == len(nodes) or func != nodes[self._next].func or not torch.is_grad_enabled():
+            return off_trace(*args, **kwargs)
+        node, rule, operands = nodes[self._next], self._trace.rules[self._next], tensors_in((*args, *kwargs.values()))
+        if not self._is_at(node, operands):
+            return off_trace(*args, **kwargs)
         self._next += 1
         if rule is None:
             result = func(*args, **kwargs)
-            self._shared.update(zip(stop.makes, tensors_in(result), strict=False))
+            self._shared.update(zip(node.makes, tensors_in(result), strict=False))
             return result
-        keys = {id(operand): key for operand, key in zip(operands, stop.sources, strict=True) if key}
-        return rule(Site(stop, keys, self), *args, **kwargs)
+        keys = {id(operand): key for operand, key in zip(operands, node.sources, strict=True) if key}
+        return rule(LayerCall(node, keys, self), *args, **kwargs)
 
     def collect(self, key: Hashable, gradients: Gradients) -> None:
-        if isinstance(key, str) and key in self._route.used_once:
+        if isinstance(key, str) and key in self._trace.used_once:
             self._measure(key, gradients)
         else:
             part = gradients.formed().reshape(self.units, *self._shared[key].shape)
@@ -114,10 +114,10 @@ class Tape(OperationMode):
             self._last_gram = source, gram(rows)
         return self._last_gram[1]
 
-    def _is_at(self, stop: Stop, operands: list[Tensor]) -> bool:
-        if len(operands) != len(stop.sources):
+    def _is_at(self, node: Node, operands: list[Tensor]) -> bool:
+        if len(operands) != len(node.sources):
             return False
-        for operand, key, shape in zip(operands, stop.sources, stop.operands, strict=True):
+        for operand, key, shape in zip(operands, node.sources, node.operands, strict=True):
             if key:
                 expected = operand is self._shared.get(key)
             else:  # A rule would detach a weight that has taken a constant's place.
@@ -154,7 +154,7 @@ class Tape(OperationMode):
         parts = {key: self._parts.pop(key) for key in list(self._parts) if not isinstance(key, str)}
         if not parts:
             return
-        names = sorted({name for stop in self._route.stops if parts.keys() & stop.makes for name in stop.parameters})
+        names = sorted({name for node in self._trace.nodes if parts.keys() & node.makes for name in node.parameters})
         outputs, roots = [self._shared[key] for key in parts], [self._parameters[name] for name in names]
         totals = [root.new_empty((self.units, *root.shape), dtype=self.dtype) for root in roots]
         for unit in range(self.units):

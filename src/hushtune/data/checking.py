@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from hushtune import console
 from hushtune.data.columns import match_column, no_such_column
 from hushtune.data.faults import BadImage
 from hushtune.data.listing import Items, Listing
 from hushtune.data.sources import describe_array, digest_of, picture_of
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 _ROWS_A_BLOCK = 64
 # Under this time an image, threads only queue for the interpreter's lock.

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hushtune import console
 from hushtune.data.columns import cell_text
 from hushtune.data.decoding import check_pixels, read_file
 from hushtune.data.faults import BadImage, cause, check_limit, quoted
@@ -24,6 +23,7 @@ from hushtune.data.tables import Table
 from hushtune.data.trees import DISK
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 _ITEMS_READ_TWICE = 32
 

@@ -2,7 +2,6 @@
 
 import posixpath
 
-from hushtune import console
 from hushtune.data.columns import label_key
 from hushtune.data.faults import quoted
 from hushtune.data.folders import IMAGE_SUFFIX, images_under
@@ -12,6 +11,7 @@ from hushtune.data.tables import TABLE_SUFFIXES, Table, read_tables
 from hushtune.data.trees import Tree
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 # A model's guesses, as hushtune predict writes them, are not labels.
 _PREDICTIONS = ["path", "label", "probability"]

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from hushtune import console
 from hushtune.data.columns import tidy
 from hushtune.data.faults import quoted
 from hushtune.data.folders import IMAGE_SUFFIX
 from hushtune.data.listing import split_named
 from hushtune.data.trees import Tree, walk
 from hushtune.errors import DataError
+from hushtune.support import console
 
 _SEARCH_DEPTH = 4
 

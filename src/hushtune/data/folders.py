@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from hushtune import console
 from hushtune.data.columns import tidy
 from hushtune.data.decoding import HEAD_BYTES, looks_like_image
 from hushtune.data.faults import check_limit, counted, quoted
@@ -17,6 +16,7 @@ from hushtune.data.sources import Files
 from hushtune.data.trees import DISK, Tree, walk
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 SUBFOLDER = "subfolder"
 # The last two lines can't be decoded. They count as images, so that the user hears why they are left out.

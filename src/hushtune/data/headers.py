@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median_low
 
-from hushtune import console
 from hushtune.data.columns import header_key, match_column, tidy
 from hushtune.data.faults import quoted
 from hushtune.data.listing import split_named
 from hushtune.errors import DataError
 from hushtune.options.base import flag
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 # The first of a group that a manifest has is taken.
 _PATHS = (

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.data.arrays import IDX_NAME, idx_splits, npz_splits
 from hushtune.data.columns import label_key
 from hushtune.data.datasets import dataset_splits
@@ -20,6 +19,7 @@ from hushtune.data.tables import TABLE_SUFFIXES, read_tables
 from hushtune.data.trees import Tree, locate, walk
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 _KINDS = "class folders, a manifest (CSV, TSV, JSONL, xlsx or Parquet), a zip, IDX files or an .npz file"
 

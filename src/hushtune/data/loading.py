@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hushtune import console
 from hushtune.data.assembly import Assembler, classes_of
 from hushtune.data.classes import as_number, distinct_names
 from hushtune.data.columns import tidy
@@ -18,6 +17,7 @@ from hushtune.data.layouts import dataset_name, open_splits
 from hushtune.data.listing import UNSPLIT, Listing, Skipped, Splits
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
+from hushtune.support import console
 
 _TRAIN, _TEST = ("train", UNSPLIT), ("test", "val")
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import IO, Any
 
-from hushtune import console
 from hushtune.data.classes import check_class_count
 from hushtune.data.columns import cell_text, header_key, tidy
 from hushtune.data.faults import check_limit, check_unpacked_size, quoted, reading
@@ -22,6 +21,7 @@ from hushtune.data.trees import Archive, Tree, open_for_seeking
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 from hushtune.options.text import find_encoding
+from hushtune.support import console
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".parquet")
 _ROWS_ABOVE_HEADER = 100

@@ -1,4 +1,4 @@
-"""The server's hushtune process: it takes the operator's commands, and conducts one run at a time."""
+"""The server's hushtune process: it takes the operator's commands, and carries out one run at a time."""
 
 import base64
 import queue
@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hushtune import console
 from hushtune.deployment import wire
 from hushtune.deployment.codes import Code, refusal_packet
-from hushtune.deployment.conductor import Conductor
-from hushtune.deployment.switchboard import Stopped, Switchboard
+from hushtune.deployment.request_queue import RequestQueue, Stopped
+from hushtune.deployment.server_run import ServerRun
 from hushtune.deployment.terms import Job
 from hushtune.errors import HushtuneError
-from hushtune.files import make_private_folder
+from hushtune.support import console
+from hushtune.support.files import make_private_folder
 
 CHUNK = 3 * wire.MEGABYTE
 _IDLE_SECONDS = 30.0  # After that long with no run and no operator, the FLARE job ends and sites stop polling.
@@ -27,12 +27,12 @@ class Coordinator:
     """``answer`` may be called from any thread. One thread calls ``work``."""
 
     def __init__(self, runs: Path, model_folder: Path | None = None, max_message_mb: float = 500) -> None:
-        self.switchboard = Switchboard()
+        self.request_queue = RequestQueue()
         self._runs, self._model_folder = make_private_folder(runs), model_folder
         self._limit = max_message_mb * wire.MEGABYTE
         self._lock = threading.Lock()
-        self._waiting: queue.SimpleQueue[Conductor] = queue.SimpleQueue()
-        self._latest: Conductor | None = None
+        self._waiting: queue.SimpleQueue[ServerRun] = queue.SimpleQueue()
+        self._latest: ServerRun | None = None
         self._outcome: dict[str, str] = {"state": "unknown"}
         self._needed_at, self._job = time.monotonic(), None
 
@@ -43,13 +43,13 @@ class Coordinator:
     def work(self, wait: float) -> None:
         """Conduct the next run to its end, if one comes within ``wait`` seconds."""
         try:
-            conductor = self._waiting.get(timeout=wait)
+            server_run = self._waiting.get(timeout=wait)
         except queue.Empty:
             return
-        console.note(f"Run {conductor.job.run} is under way.")
+        console.note(f"Run {server_run.job.run} is under way.")
         try:
             with console.quiet():
-                conductor.conduct()
+                server_run.run()
             outcome = {"state": "done"}
         except Stopped:
             outcome = {"state": "aborted"}
@@ -58,7 +58,7 @@ class Coordinator:
         except Exception:
             console.warn(traceback.format_exc())
             outcome = {"state": "failed", "error": "The server failed, and its log says why. Then add --resume."}
-        console.note(f"Run {conductor.job.run}: {'. '.join(outcome.values())}")
+        console.note(f"Run {server_run.job.run}: {'. '.join(outcome.values())}")
         with self._lock:
             self._outcome, self._needed_at = outcome, time.monotonic()
 
@@ -71,7 +71,7 @@ class Coordinator:
                 self._job, self._needed_at = head["job"], time.monotonic()
             if not self._running and time.monotonic() > self._needed_at + _IDLE_SECONDS:
                 return wire.pack({"wanted": False})
-        return self.switchboard.answer_pipe(head, refusal_packet(Code.OVERSIZED) if len(body) > self._limit else body)
+        return self.request_queue.answer_pipe(head, refusal_packet(Code.OVERSIZED) if len(body) > self._limit else body)
 
     def operate(self, command: Any) -> dict[str, Any]:
         with self._lock:
@@ -94,7 +94,7 @@ class Coordinator:
                 file.seek(command["offset"])
                 return {"state": "done", "content": base64.b64encode(file.read(CHUNK)).decode()}
         if verb == "abort" and self._running:
-            self.switchboard.stop()
+            self.request_queue.stop()
         return self._status(latest)
 
     def _start(self, job: Job) -> dict[str, Any]:
@@ -103,21 +103,21 @@ class Coordinator:
                 return self._status(self._latest)
             busy = f"The server is busy with run {self._latest.job.run}. Wait for it, or stop it with --abort."
             return {"state": "failed", "error": busy, "agreed": (self._runs / job.run).is_dir()}
-        self._latest = Conductor(job, self.switchboard, self._runs, self._model_folder)
+        self._latest = ServerRun(job, self.request_queue, self._runs, self._model_folder)
         self._outcome = {"state": "running"}
-        self.switchboard.begin(job.sites)
+        self.request_queue.begin(job.sites)
         self._waiting.put(self._latest)
         return self._status(self._latest)
 
-    def _status(self, conductor: Conductor) -> dict[str, Any]:
-        progress = conductor.progress
+    def _status(self, server_run: ServerRun) -> dict[str, Any]:
+        progress = server_run.progress
         return self._outcome | {
-            "run": conductor.job.run,
+            "run": server_run.job.run,
             "agreed": progress.agreed,
             "round": progress.round,
             "rounds": progress.rounds,
-            "awaited": self.switchboard.awaited(),
+            "awaited": self.request_queue.awaited(),
             "notes": list(progress.notes),
-            "relink": self._running and self.switchboard.wants_link(),
+            "relink": self._running and self.request_queue.wants_link(),
             "files": {name: path.stat().st_size for name, path in progress.files.items()},
         }

@@ -12,8 +12,8 @@ from typing import Any
 
 from hushtune.deployment.flare.workspace import OPERATOR, OPERATOR_ROLE, ORGANISATION
 from hushtune.errors import OptionError, RunError
-from hushtune.files import lock_folder, make_private_folder, read_json, write_atomically, write_json
 from hushtune.options.deployment import FederationFile
+from hushtune.support.files import lock_folder, make_private_folder, read_json, write_atomically, write_json
 
 FORMAT = 1
 POLICY = "policy.toml"

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
-from hushtune import console
 from hushtune.deployment.terms import Job, new_run_id
 from hushtune.errors import OptionError, RunError
-from hushtune.files import make_private_folder, read_json, write_json
 from hushtune.options.deployment import TRAVELLING_OPTIONS, SubmitOptions
+from hushtune.support import console
+from hushtune.support.files import make_private_folder, read_json, write_json
 
 FORMAT = 1
 _RECORD = "private/job.json"

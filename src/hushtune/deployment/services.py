@@ -12,12 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from hushtune import console
 from hushtune.deployment import wire
 from hushtune.deployment.flare.process import supervise
 from hushtune.deployment.kits import Kit
-from hushtune.deployment.switchboard import Switchboard
+from hushtune.deployment.request_queue import RequestQueue
 from hushtune.errors import RunError
+from hushtune.support import console
 
 _TICK_SECONDS = 0.2
 _FLARE_LIMIT = 2**31  # FLARE carries no larger message.
@@ -27,17 +27,17 @@ ONE_USER = (
 )
 
 
-class Hub(Protocol):
+class ServerEndpoint(Protocol):
     """What a server runs behind FLARE."""
 
-    switchboard: Switchboard
+    request_queue: RequestQueue
 
     def answer(self, packet: bytes) -> bytes: ...
 
     def work(self, wait: float) -> None: ...
 
 
-class Spoke(Protocol):
+class SiteEndpoint(Protocol):
     """What a site runs behind FLARE."""
 
     limit: int
@@ -87,26 +87,26 @@ def _check_port(kit: Kit) -> None:
             ) from error
 
 
-def run_server(kit: Kit, make_hub: Callable[[], Hub]) -> None:
+def run_server(kit: Kit, make_endpoint: Callable[[], ServerEndpoint]) -> None:
     with ExitStack() as stack:
         stack.enter_context(kit.held())
         _check_port(kit)
-        hub, path = make_hub(), _private_socket(stack)
-        stack.enter_context(wire.listening(path, hub.answer, _FLARE_LIMIT, lambda: wire.pack({})))
-        flare = _start_flare(stack, kit, path, hub.switchboard.connected)
+        endpoint, path = make_endpoint(), _private_socket(stack)
+        stack.enter_context(wire.listening(path, endpoint.answer, _FLARE_LIMIT, lambda: wire.pack({})))
+        flare = _start_flare(stack, kit, path, endpoint.request_queue.connected)
         while not flare.done():
-            hub.work(_TICK_SECONDS)
+            endpoint.work(_TICK_SECONDS)
         flare.result()
 
 
-def run_site(kit: Kit | None, make_spoke: Callable[[], Spoke] | None, path: Path | None) -> None:
-    """FLARE runs if there is a ``kit``, and the data's side if there is a spoke."""
-    letters: queue.SimpleQueue[tuple[bytes, Future[bytes]]] = queue.SimpleQueue()
+def run_site(kit: Kit | None, make_endpoint: Callable[[], SiteEndpoint] | None, path: Path | None) -> None:
+    """FLARE runs if there is a ``kit``, and the data's side if there is an endpoint."""
+    instructions: queue.SimpleQueue[tuple[bytes, Future[bytes]]] = queue.SimpleQueue()
     warned = False
 
     def answer(packet: bytes) -> bytes:
         reply: Future[bytes] = Future()
-        letters.put((packet, reply))
+        instructions.put((packet, reply))
         return reply.result()
 
     def on_caller(user: int | None) -> None:
@@ -122,16 +122,16 @@ def run_site(kit: Kit | None, make_spoke: Callable[[], Spoke] | None, path: Path
             path = _private_socket(stack)
             on_caller(os.geteuid())
         wire.check_socket_path(path)
-        spoke = None if make_spoke is None else make_spoke()
-        if spoke is not None:
-            stack.callback(spoke.close)
-            stack.enter_context(wire.listening(path, answer, spoke.limit, spoke.oversized, on_caller))
+        endpoint = None if make_endpoint is None else make_endpoint()
+        if endpoint is not None:
+            stack.callback(endpoint.close)
+            stack.enter_context(wire.listening(path, answer, endpoint.limit, endpoint.oversized, on_caller))
             if kit is None:
                 console.note(f"Listening on {path}")
         flare = Future[None]() if kit is None else _start_flare(stack, kit, path)
         while not flare.done():
             with suppress(queue.Empty):
-                packet, reply = letters.get(timeout=_TICK_SECONDS)
-                assert spoke is not None
-                reply.set_result(spoke.answer(packet))
+                packet, reply = instructions.get(timeout=_TICK_SECONDS)
+                assert endpoint is not None
+                reply.set_result(endpoint.answer(packet))
         flare.result()

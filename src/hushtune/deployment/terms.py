@@ -46,7 +46,7 @@ class Job(Strict):
 
 
 class Terms(Strict):
-    """What the server asks of the sites. Every letter repeats it, so a restarted site needs nothing else.
+    """What the server asks of the sites. Every instruction repeats it, so a restarted site needs nothing else.
 
     ``units`` is empty until the sites have introduced themselves.
     """

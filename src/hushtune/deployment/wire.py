@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import OptionError
+from hushtune.support import console
 
 FORMAT = 1
 MEGABYTE = 1_000_000

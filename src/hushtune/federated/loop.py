@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from hushtune import console
 from hushtune.federated.parties import Server
 from hushtune.federated.protocol import Message
+from hushtune.support import console
 
 # Takes a round's number and each site's request, and returns the replies of the sites that answered.
 Transport = Callable[[int, Mapping[str, Message]], Mapping[str, Message]]

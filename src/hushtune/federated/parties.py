@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hushtune import console
 from hushtune.data.imageset import ImageSet
 from hushtune.errors import RunError
 from hushtune.federated.messages import MessageError, check, decode, encode
@@ -19,6 +18,7 @@ from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan, default_delta
 from hushtune.privacy.randomness import Randomness
 from hushtune.runs.checkpoint import load_state, save_state
+from hushtune.support import console
 
 
 def make_plans(method: Method, sites: Iterable[str] | None = None) -> dict[str, Plan]:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hushtune import console
 from hushtune.data.columns import find_column, label_key, match_column, tidy
 from hushtune.data.faults import quoted
 from hushtune.data.imageset import ImageSet
@@ -17,6 +16,7 @@ from hushtune.data.publishing import site_names_problem
 from hushtune.errors import DataError, OptionError
 from hushtune.federated.protocol import Federation
 from hushtune.options.simulate import MethodOptions, deals_by_label
+from hushtune.support import console
 
 Numbers = NDArray[np.int64]
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.data.imageset import ImageSet
 from hushtune.federated.loop import run_rounds
 from hushtune.federated.parties import Server, Site, make_plans
 from hushtune.federated.protocol import Message, Method
 from hushtune.privacy.plan import Plan
 from hushtune.runs.checkpoint import load_state, save_state
+from hushtune.support import console
 
 # Sees a round's number, a site's name, its request and its reply.
 Observer = Callable[[int, str, Message, Message], None]

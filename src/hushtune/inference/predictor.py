@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
-from hushtune import console
 from hushtune.data import ImageSet, read_image, to_rgb
 from hushtune.errors import DataError, OptionError, RunError
 from hushtune.inference.scores import score
@@ -22,6 +21,7 @@ from hushtune.models.features import FastLinear, Inputs
 from hushtune.models.preprocess import Preprocess
 from hushtune.runs.checkpoint import load_tensors
 from hushtune.runs.release import find_weights, read_description
+from hushtune.support import console
 
 Picture = str | os.PathLike[str] | Image.Image | torch.Tensor
 Scorer = Callable[[torch.Tensor], torch.Tensor]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushtune import console
 from hushtune.errors import ModelError, OptionError, RunError
 from hushtune.models.preprocess import Preprocess
 from hushtune.models.prompting import stored
@@ -18,6 +17,7 @@ from hushtune.models.prompting.scoring import scores
 from hushtune.models.prompting.wording import class_endings
 from hushtune.runs.checkpoint import load_tensors
 from hushtune.runs.release import BASE_FOLDER
+from hushtune.support import console
 
 
 def load_scorer(

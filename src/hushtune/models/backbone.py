@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from hushtune.digests import module_digests
 from hushtune.errors import ModelError
 from hushtune.models.cnn import SmallCNN
 from hushtune.models.hub import from_pretrained
 from hushtune.models.positions import fit_positions
 from hushtune.models.preprocess import Preprocess, load_processor
 from hushtune.options.training import DEFAULT_MODEL
+from hushtune.support.digests import module_digests
 
 Kind = Literal["transformers", "cnn", "module"]
 _USUAL_SIZES = (224, 28, 32, 64, 96, 128, 256)

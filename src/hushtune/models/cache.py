@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hushtune.errors import RunError
-from hushtune.files import cache_folder, make_private_folder
+from hushtune.support.files import cache_folder, make_private_folder
 
 FORMAT = 1
 _PATTERN = "features-*.sqlite"

@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
-from hushtune import console, products
 from hushtune.errors import ModelError
-from hushtune.heap import keep_freed_memory
 from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
@@ -25,6 +23,8 @@ from hushtune.models.preprocess import Preprocess, stack_pictures
 from hushtune.privacy.isolation import one_at_a_time
 from hushtune.privacy.model_state import refusing_changes
 from hushtune.privacy.ranks import ALONE, Ranks
+from hushtune.support import console, products
+from hushtune.support.allocator import keep_freed_memory
 
 _SECONDS_BETWEEN_WRITES = 3.0
 

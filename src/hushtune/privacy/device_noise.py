@@ -14,7 +14,7 @@ import torch
 from randomgen import ChaCha
 from torch import Tensor
 
-from hushtune import console
+from hushtune.support import console
 
 _CONSTANT = b"expand 32-byte k"
 _KEY_BYTES = 32

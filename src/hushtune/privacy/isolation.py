@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushtune import console
+from hushtune.support import console
 
 _CONSTANTS = frozenset({NoneType, bool, int, float, str, bytes, type, FunctionType, BuiltinFunctionType, torch.dtype})
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set})

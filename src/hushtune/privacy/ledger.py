@@ -16,12 +16,12 @@ from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from hushtune import console
 from hushtune.errors import BudgetError, OptionError, RunError
-from hushtune.files import home_folder
 from hushtune.privacy import accounting, marker
 from hushtune.privacy.identity import DataIdentity, is_inside
 from hushtune.privacy.plan import Plan
+from hushtune.support import console
+from hushtune.support.files import home_folder
 
 FORMAT = 2  # Format 1 lacks the last two tables, and gains them when it is first written to.
 ALREADY_PAID = (

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from hushtune import console
 from hushtune.errors import RunError
-from hushtune.files import marker_folder, write_atomically
+from hushtune.support import console
+from hushtune.support.files import marker_folder, write_atomically
 
 FORMAT = 1
 Tables = Mapping[str, Sequence[object]]

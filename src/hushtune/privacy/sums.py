@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hushtune.privacy.precision import full_precision
-from hushtune.products import add_product
+from hushtune.support.products import add_product
 
 SMALLEST_BOUND = 1e-6
 ROUNDING = 32  # In machine epsilons: a generous multiple of the error of a long dot product.

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from matplotlib.figure import Figure
 
 from hushtune.errors import RunError
-from hushtune.files import make_private_folder, replacing, write_atomically, write_csv, write_json
 from hushtune.options.sweep import describe, show
 from hushtune.reporting.comparison import CONFIDENCE, METRICS, Difference, Panel, Summary
 from hushtune.reporting.page import literal, new_figure, write_page
 from hushtune.runs.card import rounded_up
 from hushtune.runs.outcomes import Outcome
+from hushtune.support.files import make_private_folder, replacing, write_atomically, write_csv, write_json
 
 FORMAT = 1
 PAGE, MARKDOWN, RECORD = "report.html", "report.md", "comparison.json"

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from hushtune import console
 from hushtune.reporting.page import new_figure
 from hushtune.single_site.monitor import Monitor
+from hushtune.support import console
 
 _FEWEST_FOR_UMAP = 20
 

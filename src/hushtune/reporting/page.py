@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hushtune.files import write_atomically
+from hushtune.support.files import write_atomically
 
 
 def new_figure(width: float = 5.2, height: float = 3.6) -> tuple[Figure, Axes]:

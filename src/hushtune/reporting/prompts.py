@@ -7,10 +7,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from hushtune import console
 from hushtune.privacy.statement import Statement, total
 from hushtune.reporting.page import literal, new_figure, write_page
 from hushtune.runs.card import rounded_up
+from hushtune.support import console
 
 Figures = Mapping[str, Any]
 

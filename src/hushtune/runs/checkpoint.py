@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hushtune.errors import RunError
-from hushtune.files import replacing
+from hushtune.support.files import replacing
 
 FORMAT = 1
 

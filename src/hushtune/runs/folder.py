@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import RunError
-from hushtune.files import read_json, to_json, write_json
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger, Runs
@@ -19,6 +17,8 @@ from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement, total
 from hushtune.runs import release
 from hushtune.runs.store import METRICS, RECORD, RunStore
+from hushtune.support import console
+from hushtune.support.files import read_json, to_json, write_json
 
 FORMAT = 1
 _DEALT_BY_LABEL = "Other runs of its sweep dealt units to sites by label. Their epsilons count those sites as public."

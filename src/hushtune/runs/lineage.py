@@ -9,14 +9,14 @@ from pathlib import Path
 
 from torch import nn
 
-from hushtune import console
-from hushtune.digests import file_digests, module_digests, shapes_of
 from hushtune.errors import ModelError, OptionError, RunError
-from hushtune.files import read_json
 from hushtune.privacy.statement import Statement
 from hushtune.runs.origin import Origin, read_stamp, recall
 from hushtune.runs.release import BASE_FOLDER, STATEMENT, hash_file
 from hushtune.runs.verification import statement_problems
+from hushtune.support import console
+from hushtune.support.digests import file_digests, module_digests, shapes_of
+from hushtune.support.files import read_json
 
 TRAINER_UNITS = "units"  # What PrivateTrainer calls its units, which may be those of any column.
 _MARK = "hushtune_statement"  # A key in the config of every transformers model that hushtune writes.

@@ -15,10 +15,10 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import RunError
-from hushtune.files import home_folder, replacing
 from hushtune.privacy.statement import Statement
+from hushtune.support import console
+from hushtune.support.files import home_folder, replacing
 
 _KEY = "hushtune_origin"
 _HASH_TABLES = ("weights_sha256", "files_sha256")

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import RunError
-from hushtune.files import read_json
 from hushtune.options.sweep import COMMANDS
 from hushtune.privacy.statement import total
 from hushtune.runs import folder
 from hushtune.runs.release import Run, find_weights
 from hushtune.runs.sweep import SweepFolder, is_sweep
+from hushtune.support import console
+from hushtune.support.files import read_json
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hushtune.errors import RunError
-from hushtune.files import read_json, sync, write_atomically, write_json
 from hushtune.privacy.statement import Statement
 from hushtune.runs.card import model_card
 from hushtune.runs.origin import Origin, remember, stamp
+from hushtune.support.files import read_json, sync, write_atomically, write_json
 
 FORMAT = 1
 STATEMENT = "privacy.json"
@@ -58,7 +58,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], statement: Statement) -> None:
     """Fill an empty folder with the weights that ``export`` writes, their description, statement and card."""
-    from hushtune.digests import file_digests  # It needs torch, which verify doesn't wait for.
+    from hushtune.support.digests import file_digests  # It needs torch, which verify doesn't wait for.
 
     description = {"format": FORMAT, "hushtune": version("hushtune"), **export(folder)}
     usage, models = description.pop("usage", ""), [description, *description.get("models", {}).values()]

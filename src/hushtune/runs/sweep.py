@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from hushtune.errors import BudgetError, RunError
-from hushtune.files import read_json, to_json
 from hushtune.options.simulate import deals_by_label
 from hushtune.options.sweep import describe, show, varying
 from hushtune.options.training import TrainingOptions
@@ -25,6 +24,7 @@ from hushtune.privacy.plan import Plan, default_delta
 from hushtune.runs.folder import PLACES, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
 from hushtune.runs.store import RunStore
+from hushtune.support.files import read_json, to_json
 
 FORMAT = 1
 RECORD = Path("private", "sweep.json")

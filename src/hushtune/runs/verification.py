@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hushtune.errors import RunError
-from hushtune.files import read_json
 from hushtune.privacy import accounting
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import FORMAT, Statement, common_unit, compose
 from hushtune.runs import release
 from hushtune.runs.card import card_problems
 from hushtune.runs.origin import claims_of, read_stamp
+from hushtune.support.files import read_json
 
 _LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.md|\.txt)?|\.gitattributes", re.IGNORECASE)
 # What Git, a download from the hub and the Finder leave in a folder.

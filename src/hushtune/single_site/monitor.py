@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from hushtune import console
 from hushtune.data import ImageSet
 from hushtune.errors import OptionError
 from hushtune.models.backbone import Backbone
 from hushtune.models.classifier import adapted_layers
 from hushtune.models.features import Encoder
 from hushtune.single_site.recipe import BackboneSettings
+from hushtune.support import console
 
 _POINTS = 7
 _SAMPLE = (32, 1000)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hushtune import console
 from hushtune.data import Data, ImageSet, dataset_name, load_labelled
 from hushtune.data.findings import shared_units
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
 from hushtune.single_site.tuning import FineTuning
+from hushtune.support import console
 
 _CHECKS = 10
 

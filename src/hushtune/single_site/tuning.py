@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import torch
 
-from hushtune import console
 from hushtune.clipping import Clipper
 from hushtune.data import ImageSet
 from hushtune.errors import DataError
@@ -17,6 +16,7 @@ from hushtune.models.features import Encoder
 from hushtune.privacy.mechanism import Curator
 from hushtune.single_site.optimizer import BackboneAdam
 from hushtune.single_site.recipe import BACKBONE, Recipe
+from hushtune.support import console
 from hushtune.training.probe_fit import fit_probe
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hushtune import console
+from hushtune.support import console
 from hushtune.theory.network import Array
 
 _BLOCK = 1024

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from hushtune import console
 from hushtune.options.langevin import LangevinOptions, Study
+from hushtune.support import console
 from hushtune.theory import distortion, losses
 from hushtune.theory.assumptions import Features, check_assumptions
 from hushtune.theory.guarantee import guarantee

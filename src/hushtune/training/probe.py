@@ -10,7 +10,7 @@ import torch
 
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.sums import ClippedSum, NormedRows
-from hushtune.products import linear
+from hushtune.support.products import linear
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from hushtune import console
 from hushtune.privacy.mechanism import Curator
+from hushtune.support import console
 from hushtune.training.probe import ProbeData, weight_and_bias, with_bias
 from hushtune.training.probe_rules import PROBE, ProbeSettings
 from hushtune.training.transform import FeatureTransform, fit_transform

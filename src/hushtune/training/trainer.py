@@ -10,10 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from hushtune import console
 from hushtune.clipping import Clipper
 from hushtune.clipping.batches import number_units
-from hushtune.digests import module_digests, tensor_digests
 from hushtune.errors import BudgetError, OptionError
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.mechanism import Curator
@@ -22,6 +20,8 @@ from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement
 from hushtune.privacy.sums import SMALLEST_BOUND
 from hushtune.runs.lineage import TRAINER_UNITS, parent_statements
 from hushtune.runs.origin import Origin, remember
+from hushtune.support import console
+from hushtune.support.digests import module_digests, tensor_digests
 from hushtune.training.buffers import BufferSnapshot
 from hushtune.training.distributed import join_ranks
 from hushtune.training.items import Items

@@ -4,10 +4,10 @@ from typing import Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import DataArgument, with_flags
 from hushtune.cli.output import print_table
 from hushtune.options.audit import BYSTANDERS, AuditOptions
+from hushtune.support import console
 
 
 @with_flags(AuditOptions, omit=("resume", *BYSTANDERS))

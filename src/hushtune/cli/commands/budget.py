@@ -14,8 +14,8 @@ def budget(as_json: JsonFlag = False, **keywords: Any) -> None:
     """Convert between epsilon and noise, and show what is left to a membership attack. It needs no data."""
     options = BudgetOptions.build(**keywords)
     from hushtune.api import budgets
-    from hushtune.files import to_json
     from hushtune.runs.card import rounded_up
+    from hushtune.support.files import to_json
 
     answer = budgets.budget(options)
     if as_json:

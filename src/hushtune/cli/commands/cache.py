@@ -2,14 +2,14 @@
 
 import typer
 
-from hushtune import console
 from hushtune.cli.output import print_table
+from hushtune.support import console
 
 
 def list_cache() -> None:
     """List the cached features."""
-    from hushtune.files import cache_folder
     from hushtune.models.cache import list_entries
+    from hushtune.support.files import cache_folder
 
     entries = list_entries()
     console.note(f"Cache: {cache_folder()}" + (" (as sensitive as the images)" if entries else " (empty)"))

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import with_flags
 from hushtune.options.deployment import LOCAL_OPTIONS, ServerOptions, SiteOptions, SubmitOptions
+from hushtune.support import console
 
 
 def provision(

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import DataArgument, with_flags
 from hushtune.cli.output import print_run
 from hushtune.options.finetune import FinetuneOptions
+from hushtune.support import console
 
 
 def demo(out: Annotated[Path, typer.Option(help="A folder for the results.")] = Path("hushtune-demo")) -> None:

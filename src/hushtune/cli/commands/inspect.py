@@ -5,10 +5,10 @@ from typing import Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import DataArgument, JsonFlag, with_flags
-from hushtune.files import to_json
 from hushtune.options.inspection import InspectOptions
+from hushtune.support import console
+from hushtune.support.files import to_json
 
 _MOST_LISTED = 50
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import JsonFlag, with_flags
-from hushtune.files import to_json
 from hushtune.options.langevin import LangevinOptions
+from hushtune.support import console
+from hushtune.support.files import to_json
 
 
 @with_flags(LangevinOptions)

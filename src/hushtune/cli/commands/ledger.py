@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from hushtune import console
 from hushtune.cli.flags import JsonFlag
 from hushtune.cli.output import print_table
 from hushtune.errors import OptionError
+from hushtune.support import console
 
 LedgerOption = Annotated[Path | None, typer.Option(help="The ledger file. Default: ledger.sqlite in HUSHTUNE_HOME.")]
 
@@ -41,8 +41,8 @@ def show(
 ) -> None:
     """List each data set's runs, what they have spent, and its cap."""
     from hushtune.api import ledgers
-    from hushtune.files import to_json
     from hushtune.privacy.ledger import Ledger
+    from hushtune.support.files import to_json
 
     book = Ledger(ledger)
     if ledger is not None and not book.begun:

@@ -23,8 +23,8 @@ def predict(
     options = PredictOptions.build(**keywords)
     from hushtune.data import find_images
     from hushtune.data.classes import read_class_file
-    from hushtune.files import write_csv
     from hushtune.inference import load
+    from hushtune.support.files import write_csv
 
     paths = find_images(images)
     names = read_class_file(options.classes, DataOptions.build()) if options.classes else None
@@ -41,8 +41,8 @@ def evaluate(
     """Score a model on DATA, or on its test split if it has one. On private images the score is private."""
     options = EvaluateOptions.build(**keywords)
     from hushtune.data import load_labelled
-    from hushtune.files import to_json
     from hushtune.inference import load
+    from hushtune.support.files import to_json
 
     predictor = load(run, site, model=options.model, device=options.device)
     scores = predictor.evaluate(load_labelled(data, predictor.classes, options))

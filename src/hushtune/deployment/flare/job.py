@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hushtune.files import write_json
+from hushtune.support.files import write_json
 
 NAME = "hushtune"
-TASK = "letter"
+TASK = "instruction"
 TOPIC = "hushtune"
 CONTROLLER = "hushtune.deployment.flare.pipe.PipeController"
 EXECUTOR = "hushtune.deployment.flare.pipe.PipeExecutor"

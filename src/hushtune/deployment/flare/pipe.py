@@ -44,7 +44,7 @@ class PipeController(Controller):
     def __init__(self) -> None:
         super().__init__(task_check_period=job.POLL_SECONDS)
         self._ended = threading.Event()
-        self._last_letter = time.monotonic()
+        self._last_instruction = time.monotonic()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         self._job = fl_ctx.get_job_id()
@@ -66,8 +66,8 @@ class PipeController(Controller):
             while not (abort_signal.triggered or self._ended.wait(0.2)):
                 if not self._ask("link", sites=self._sites)[0]["wanted"]:
                     break
-                # Sites poll for letters. In a long round they do so less often, which adds 2% to it at most.
-                quiet = time.monotonic() - self._last_letter
+                # Sites poll for instructions. In a long round they do so less often, which adds 2% to it at most.
+                quiet = time.monotonic() - self._last_instruction
                 config.task_request_interval = min(max(job.POLL_SECONDS, quiet / 50), _SLOWEST_POLL)
         self._ended.set()
 
@@ -83,7 +83,7 @@ class PipeController(Controller):
             while not self._ended.is_set():
                 head, packet = self._ask("collect", site=site)
                 if "ticket" in head:
-                    self._last_letter = time.monotonic()
+                    self._last_instruction = time.monotonic()
                     self._ask("deliver", self._send(site, packet), site=site, ticket=head["ticket"])
         except OSError:
             pass  # The coordinator has gone.

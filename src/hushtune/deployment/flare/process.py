@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hushtune import console
 from hushtune.deployment.flare import SOCKET_VARIABLE, workspace
 from hushtune.deployment.kits import Kit
 from hushtune.errors import RunError
+from hushtune.support import console
 
 _PAUSE_SECONDS, _SLOW_SECONDS = 5.0, 20.0
 _OUTPUT = "stderr.txt"

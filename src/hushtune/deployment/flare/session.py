@@ -13,10 +13,10 @@ from typing import Any, Self, TypeVar
 from nvflare.fuel.flare_api import api_spec
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 
-from hushtune import console
 from hushtune.deployment.flare import job, keep_address_private
 from hushtune.deployment.kits import Kit
 from hushtune.errors import RunError
+from hushtune.support import console
 
 _FIRST_CONTACT_SECONDS, _GATHER_SECONDS, _START_SECONDS = 30.0, 20.0, 120.0
 _PING = {"verb": "status"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hushtune.deployment.flare import job
-from hushtune.files import make_private_folder, write_json
+from hushtune.support.files import make_private_folder, write_json
 
 ORGANISATION = "hushtune"
 OPERATOR = "operator@hushtune.invalid"  # FLARE wants the form of an address.

@@ -23,7 +23,7 @@ def damped(vectors: Tensor, centre: Tensor, factor: float = DAMPING) -> Tensor:
 
 
 def offset_gradient(damped_gradient: Tensor, centre: Tensor) -> Tensor:
-    """Each class level's gradient, from a damped one at the text features."""
+    """Each class bias's gradient, from a damped one at the text features."""
     return damped_gradient @ centre / DAMPING
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hushtune.federated.prompts.course import Course
+from hushtune.federated.prompts.schedule import Schedule
 from hushtune.federated.protocol import Message
 from hushtune.models.prompting import stored
 from hushtune.models.prompting.wording import spoken
@@ -24,8 +24,8 @@ Each safetensors file holds a `prompt`, which replaces the embeddings of the wor
 `text_features` that the frozen model makes of it."""
 
 
-def export(course: Course, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
-    texts, model = course.texts, course.texts.model
+def export(schedule: Schedule, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
+    texts, model = schedule.texts, schedule.texts.model
 
     def write(name: str, message: Message) -> str:
         prompts = message.tensors["prompt"]
@@ -40,16 +40,16 @@ def export(course: Course, results: Mapping[str, Message], shared: Message | Non
     return {
         "kind": "prompts",
         "prompt_format": stored.FORMAT,
-        "classes": list(course.federation.classes),
-        "method": course.federation.options.method,
+        "classes": list(schedule.federation.classes),
+        "method": schedule.federation.options.method,
         "base_model": f"a local {model.network.config.model_type} model" if model.local else model.name,
         "base_folder": BASE_FOLDER if model.local else None,
         "base_sha256": model.fingerprint,
         "revision": model.revision,
         "image_size": model.image_size,
         "template": texts.template,
-        "class_words": [spoken(name) for name in course.federation.classes],
-        "transport": course.transport,
+        "class_words": [spoken(name) for name in schedule.federation.classes],
+        "transport": schedule.transport,
         "global": None if shared is None else {"file": write(stored.GLOBAL_FILE, shared)},
         "sites": sites,
         "usage": _USAGE,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hushtune.data.imageset import ImageSet
-from hushtune.files import cache_folder, make_private_folder
 from hushtune.models.prompting.model import PromptModel
+from hushtune.support.files import cache_folder, make_private_folder
 
 
 class ImageFeatures:

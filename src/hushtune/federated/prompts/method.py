@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from hushtune import console
 from hushtune.data.imageset import ImageSet
 from hushtune.errors import DataError, ModelError, OptionError
-from hushtune.federated.prompts.course import Course
 from hushtune.federated.prompts.export import export
+from hushtune.federated.prompts.schedule import Schedule
 from hushtune.federated.prompts.server import PromptServer
 from hushtune.federated.prompts.settings import Settings, default_settings
 from hushtune.federated.prompts.site import PromptSite
@@ -24,6 +23,7 @@ from hushtune.privacy.calibration import Request
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
+from hushtune.support import console
 
 _LITTLE_TRUST = 0.02
 
@@ -46,28 +46,28 @@ class PromptMethod:
                 "At this epsilon the noise drowns what these sites hold, so the prompt will stay near the "
                 "hand-written one. More images or a larger --epsilon would let it learn."
             )
-        self.course = Course(federation, chosen, texts)
+        self.schedule = Schedule(federation, chosen, texts)
         self.federation, self.settings = federation, chosen.model_dump()
-        self.rounds, self.fingerprint = self.course.exchanges, frozen.fingerprint
+        self.rounds, self.fingerprint = self.schedule.exchanges, frozen.fingerprint
         self.notes: Sequence[str] = ()
 
     def budget(self, site: str) -> Sequence[Request]:
-        return self.course.settings.budget(self.course.personal)
+        return self.schedule.settings.budget(self.schedule.personal)
 
     def request_shapes(self, number: int) -> Shapes:
-        return self.course.request_shapes(number)
+        return self.schedule.request_shapes(number)
 
     def reply_shapes(self, number: int) -> Shapes:
-        return self.course.reply_shapes(number)
+        return self.schedule.reply_shapes(number)
 
     def server(self, plans: Mapping[str, Plan], randomness: Randomness) -> PromptServer:
-        return PromptServer(self.course, plans, randomness)
+        return PromptServer(self.schedule, plans, randomness)
 
     def site(self, name: str, images: ImageSet, curator: Curator) -> PromptSite:
-        return PromptSite(self.course, name, images, curator)
+        return PromptSite(self.schedule, name, images, curator)
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
-        return export(self.course, results, shared, folder)
+        return export(self.schedule, results, shared, folder)
 
 
 def _check(federation: Federation, model: nn.Module | None) -> None:

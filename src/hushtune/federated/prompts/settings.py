@@ -24,7 +24,7 @@ _TOLERABLE_NOISE = 0.08  # Noise × classes at which steps are halved.
 # The centre's noise in a coordinate, times the model's scale: what is aimed at, and the most that is of any use.
 _CENTRE_NOISE, _MOST_CENTRE_NOISE = 0.6, 1.4
 _CENTRE_SHARES = (0.05, 0.4)
-_UNCENTRED_TRUST, _UNCENTRED_NOISE = 0.15, 0.25  # A prompt that learns the levels itself needs short steps.
+_UNCENTRED_TRUST, _UNCENTRED_NOISE = 0.15, 0.25  # A prompt that learns the biases itself needs short steps.
 _LOCAL_SHARE = 0.25
 
 

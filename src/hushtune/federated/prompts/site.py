@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from hushtune.data.imageset import ImageSet
-from hushtune.federated.prompts.course import Course, Stage, unpack
+from hushtune.federated.prompts.class_bias import ClassBias
 from hushtune.federated.prompts.descent import Descent
 from hushtune.federated.prompts.examples import Examples, offset_gradient
-from hushtune.federated.prompts.levels import Levels
 from hushtune.federated.prompts.local import contrast
+from hushtune.federated.prompts.schedule import Schedule, Stage, unpack
 from hushtune.federated.prompts.settings import CENTRE, FEATURE_GRADIENT, GLOBAL, LOCAL, PROMPT_GRADIENT, decay
 from hushtune.federated.protocol import Message
 from hushtune.models.prompting.passes import Pass
@@ -26,36 +26,36 @@ _OFFSET_LR, _LONGEST_OFFSET_STEP = 8.0, 0.2  # The second, in logits, limits the
 
 
 class PromptSite:
-    def __init__(self, course: Course, name: str, images: ImageSet, curator: Curator) -> None:
-        self._course, self._name, self._curator = course, name, curator
-        self._bound = course.settings.max_grad_norm if curator.plan.private else math.inf
-        features, labels = course.image_features(images), torch.from_numpy(images.labels)
-        self.examples = Examples(features, labels, UnitIndex(images.units), course.texts.model.scale)
-        self.local, self._descent = course.local_prompt(), Descent()
-        self._offsets = torch.zeros(len(course.federation.classes))
-        self._prompts = course.texts.start[None]
+    def __init__(self, schedule: Schedule, name: str, images: ImageSet, curator: Curator) -> None:
+        self._schedule, self._name, self._curator = schedule, name, curator
+        self._bound = schedule.settings.max_grad_norm if curator.plan.private else math.inf
+        features, labels = schedule.image_features(images), torch.from_numpy(images.labels)
+        self.examples = Examples(features, labels, UnitIndex(images.units), schedule.texts.model.scale)
+        self.local, self._descent = schedule.local_prompt(), Descent()
+        self._offsets = torch.zeros(len(schedule.federation.classes))
+        self._prompts = schedule.texts.start[None]
 
     def reply(self, number: int, request: Message) -> Message:
-        course, stage = self._course, self._course.stage(number)
-        given = unpack(request, course.request_shapes(number))
+        schedule, stage = self._schedule, self._schedule.stage(number)
+        given = unpack(request, schedule.request_shapes(number))
         if stage is Stage.CENTRE:
             sample = self._curator.sample(CENTRE)
             return Message({"mean": sample.release(self.examples.feature_sum(sample.units))})
         if stage is Stage.SHARED:
             return Message({"text_gradient": self._release_at(given["texts"][None], given["centre"])[0]})
         # Public randomness: the factors decide what is measured, and need no secrecy.
-        seed = hashlib.sha256(repr((course.federation.options.seed, self._name, number)).encode()).digest()[:7]
+        seed = hashlib.sha256(repr((schedule.federation.options.seed, self._name, number)).encode()).digest()[:7]
         self.local.begin(given["prompt"], torch.Generator().manual_seed(int.from_bytes(seed)))
         self._prompts = self.local.prompts(given["prompt"])
         if stage is Stage.FINAL:
-            if course.personal and course.settings.in_features:
-                own = self._levels(given).settle(self._prompts[-1], self.local.columns)
+            if schedule.personal and schedule.settings.in_features:
+                own = self._biases(given).settle(self._prompts[-1], self.local.columns)
                 self._prompts = torch.cat([self._prompts[:-1], own[None]])
             return Message()
-        runs = [course.texts.run(prompt) for prompt in self._prompts]
-        settings = course.settings
+        runs = [schedule.texts.run(prompt) for prompt in self._prompts]
+        settings = schedule.settings
         pace = settings.local_trust.get(self._name, 0.0)
-        pace *= decay(course.step(number) - settings.shared_rounds, settings.rounds - settings.shared_rounds)
+        pace *= decay(schedule.step(number) - settings.shared_rounds, settings.rounds - settings.shared_rounds)
         train = self._train_in_features if settings.in_features else self._train_in_prompt
         tensors, local_gradient = train(given, runs, pace)
         if local_gradient is not None:
@@ -63,8 +63,8 @@ class PromptSite:
             self.local.value = self.local.value + step
         return Message(tensors)
 
-    def _levels(self, given: Mapping[str, Tensor], own: bool = True) -> Levels:
-        return Levels(self._course.texts, given["centre"], given["offsets"] + own * self._offsets)
+    def _biases(self, given: Mapping[str, Tensor], own: bool = True) -> ClassBias:
+        return ClassBias(self._schedule.texts, given["centre"], given["offsets"] + own * self._offsets)
 
     def _release_at(self, texts: Tensor, centre: Tensor) -> Tensor:
         """The one way in which gradients leave in feature space. All that follows it is post-processing."""
@@ -74,10 +74,10 @@ class PromptSite:
     def _train_in_features(
         self, given: Mapping[str, Tensor], runs: Sequence[Pass], pace: float
     ) -> tuple[dict[str, Tensor], Tensor | None]:
-        levels = [self._levels(given, own=run is runs[-1]) for run in runs]
-        texts = torch.stack([wanted.imposed(run.features) for wanted, run in zip(levels, runs, strict=True)])
+        biases = [self._biases(given, own=run is runs[-1]) for run in runs]
+        texts = torch.stack([wanted.imposed(run.features) for wanted, run in zip(biases, runs, strict=True)])
         noisy = self._release_at(texts, given["centre"])
-        steering = [wanted.steering(run.features, part) for wanted, run, part in zip(levels, runs, noisy, strict=True)]
+        steering = [wanted.steering(run.features, part) for wanted, run, part in zip(biases, runs, noisy, strict=True)]
         of_global, at_own = self._contrast(given["prompt"], runs[-1])
         steering[-1] += at_own
         gradients = torch.stack([run.pull_back(part[None]) for run, part in zip(runs, steering, strict=True)], 1)
@@ -94,10 +94,10 @@ class PromptSite:
         sample = self._curator.sample(PROMPT_GRADIENT)
         shared, local = self.prompt_sums(runs, sample.units, self._bound)
         tensors = {"sum": sample.entrust(shared, GLOBAL)}
-        if not self._course.personal:
+        if not self._schedule.personal:
             return tensors, None
         local_gradient = sample.release(local, LOCAL)
-        if self._course.contrastive:
+        if self._schedule.contrastive:
             of_global, at_own = self._contrast(given["prompt"], runs[-1])
             through_own, of_local = self.local.split(runs[-1].pull_back(at_own[None])[:, None])
             tensors["gradient"], local_gradient = of_global + through_own[0], local_gradient + of_local[0]
@@ -108,7 +108,7 @@ class PromptSite:
 
         A unit takes a backward pass of its own, so it can't reach another unit's vector.
         """
-        start, scale = self._course.texts.start, self._course.texts.model.scale
+        start, scale = self._schedule.texts.start, self._schedule.texts.model.scale
         nothing = self.local.split(start.new_zeros((0, len(runs), *start.shape)))
         shared, local = (ClippedSum(bound, rows.shape[1:], rows) for rows in nothing)
         for block in self.examples.unit_gradients(torch.stack([run.features for run in runs]), units):
@@ -121,26 +121,26 @@ class PromptSite:
 
     def _contrast(self, shared: Tensor, own: Pass) -> tuple[Tensor, Tensor]:
         """FedPGP's public loss: its gradient at the global prompt, and at the site's own text features."""
-        if not self._course.contrastive:
+        if not self._schedule.contrastive:
             return torch.zeros_like(shared), torch.zeros_like(own.features)
-        run = self._course.texts.run(shared)
-        at_global, at_own = contrast(run.features, own.features, self._course.texts.zero_shot)
+        run = self._schedule.texts.run(shared)
+        at_global, at_own = contrast(run.features, own.features, self._schedule.texts.zero_shot)
         return run.pull_back(at_global[None])[0], at_own
 
     def result(self) -> Message:
         return Message({"prompt": self._prompts})
 
     def logits(self, images: ImageSet) -> Tensor:
-        texts = self._course.texts
-        return texts.model.scale * scores(self._course.image_features(images), texts.exact_each(self._prompts))
+        texts = self._schedule.texts
+        return texts.model.scale * scores(self._schedule.image_features(images), texts.exact_each(self._prompts))
 
     def evaluate(self, own: ImageSet, others: Sequence[ImageSet]) -> dict[str, Any]:
-        course = self._course
-        written = course.texts.zero_shot[None]
+        schedule = self._schedule
+        written = schedule.texts.zero_shot[None]
         scorers = {
-            "accuracy": (course.image_features, course.texts.exact_each(self._prompts)),
-            "zero_shot_accuracy": (course.pooled_features, written),
-        } | ({"patch_zero_shot_accuracy": (course.image_features, written)} if course.transport else {})
+            "accuracy": (schedule.image_features, schedule.texts.exact_each(self._prompts)),
+            "zero_shot_accuracy": (schedule.pooled_features, written),
+        } | ({"patch_zero_shot_accuracy": (schedule.image_features, written)} if schedule.transport else {})
         figures: dict[str, Any] = {"test_images": len(own)}
         for prefix, sets in (("", [own]), ("neighbor_", others)):
             count = sum(map(len, sets))

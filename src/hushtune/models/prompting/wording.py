@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hushtune import console
 from hushtune.errors import OptionError
 from hushtune.models.prompting.towers import Endings, TextTower
+from hushtune.support import console
 
 
 def spoken(name: str) -> str:

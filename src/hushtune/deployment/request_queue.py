@@ -1,7 +1,7 @@
-"""Letters that wait for their sites. They live in memory only, and outlast any one FLARE job.
+"""Instructions that wait for their sites. They live in memory only, and outlast any one FLARE job.
 
 A *link* is a running job, which reaches the sites that were connected when it started. A site that connects
-later can't join it, so the switchboard asks the operator for a new link, and hands its letters out again.
+later can't join it, so the request_queue asks the operator for a new link, and hands its instructions out again.
 That is safe because a site answers a repeated request with the same bytes.
 """
 
@@ -22,7 +22,7 @@ class Stopped(Exception):
 
 
 @dataclass
-class _Letter:
+class _Instruction:
     ticket: int
     packet: bytes
     taken: bool = False
@@ -30,11 +30,11 @@ class _Letter:
     reply: bytes | None = None
 
 
-class Switchboard:
+class RequestQueue:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._tickets = itertools.count()
-        self._letters: dict[str, _Letter] = {}
+        self._instructions: dict[str, _Instruction] = {}
         self._link: str | None = None
         self._seen_links: set[str] = set()
         self._unlinked: dict[str, int] = {}  # Sites that a new link might reach, and how many are worth trying.
@@ -54,29 +54,31 @@ class Switchboard:
     def exchange(self, packets: Mapping[str, bytes], timeout: float, least: int | None = None) -> dict[str, bytes]:
         """The replies that came in time. Absent sites are not waited for once ``least`` others have answered."""
         with self._changed:
-            letters = {site: _Letter(next(self._tickets), packet) for site, packet in packets.items()}
-            self._letters = letters
+            instructions = {site: _Instruction(next(self._tickets), packet) for site, packet in packets.items()}
+            self._instructions = instructions
             self._changed.notify_all()
 
             def silent() -> set[str]:
-                return {site for site, letter in letters.items() if letter.reply is None}
+                return {site for site, instruction in instructions.items() if instruction.reply is None}
 
             def over() -> bool:
-                enough = least is not None and len(letters) - len(silent()) >= least
+                enough = least is not None and len(instructions) - len(silent()) >= least
                 return self._stopped or not (silent() - self._absent if enough else silent())
 
             in_time = self._changed.wait_for(over, timeout)
-            self._letters = {}
+            self._instructions = {}
             if self._stopped:
                 raise Stopped
             if not in_time:
                 self._unlinked |= dict.fromkeys(silent() - self._absent, 1)  # Its job may have died alone.
                 self._absent |= silent()
-            return {site: letter.reply for site, letter in letters.items() if letter.reply is not None}
+            return {
+                site: instruction.reply for site, instruction in instructions.items() if instruction.reply is not None
+            }
 
     def awaited(self) -> list[str]:
         with self._changed:
-            return [site for site, letter in self._letters.items() if letter.reply is None]
+            return [site for site, instruction in self._instructions.items() if instruction.reply is None]
 
     def connected(self, site: str) -> None:
         """The site's FLARE process has just started, so no running job holds it."""
@@ -85,7 +87,7 @@ class Switchboard:
             self._absent.discard(site)
 
     def unheard(self, site: str) -> None:
-        """The link lists the site, but it doesn't come for its letter."""
+        """The link lists the site, but it doesn't come for its instruction."""
         with self._changed:
             self._unlinked.setdefault(site, 1)
 
@@ -100,8 +102,8 @@ class Switchboard:
                 self._seen_links.add(job)
                 self._link = job
                 self._unlinked = {s: tries - 1 for s, tries in self._unlinked.items() if tries > 1 and s not in sites}
-                for letter in self._letters.values():
-                    letter.taken = False
+                for instruction in self._instructions.values():
+                    instruction.taken = False
                 self._changed.notify_all()
             return job == self._link
 
@@ -110,8 +112,8 @@ class Switchboard:
         verb, job = head["verb"], head["job"]
         if verb == "link":
             return wire.pack({"wanted": self.link(job, head["sites"])})
-        if verb == "collect" and (letter := self.collect(job, head["site"], _RETRY_SECONDS)):
-            return wire.pack({"ticket": letter[0]}, letter[1])
+        if verb == "collect" and (instruction := self.collect(job, head["site"], _RETRY_SECONDS)):
+            return wire.pack({"ticket": instruction[0]}, instruction[1])
         if verb == "deliver":
             self.deliver(head["site"], head["ticket"], body)
         if verb == "unheard":
@@ -119,27 +121,27 @@ class Switchboard:
         return wire.pack({})
 
     def collect(self, job: str, site: str, wait: float) -> tuple[int, bytes] | None:
-        """The site's next letter and its ticket, if one comes within ``wait`` seconds."""
+        """The site's next instruction and its ticket, if one comes within ``wait`` seconds."""
 
-        def due() -> _Letter | None:
-            letter = self._letters.get(site)
-            if job != self._link or letter is None or letter.taken or letter.reply is not None:
+        def due() -> _Instruction | None:
+            instruction = self._instructions.get(site)
+            if job != self._link or instruction is None or instruction.taken or instruction.reply is not None:
                 return None
-            return letter if letter.not_before <= time.monotonic() else None
+            return instruction if instruction.not_before <= time.monotonic() else None
 
         with self._changed:
-            if (letter := self._changed.wait_for(due, wait)) is None:
+            if (instruction := self._changed.wait_for(due, wait)) is None:
                 return None
-            letter.taken = True
-            return letter.ticket, letter.packet
+            instruction.taken = True
+            return instruction.ticket, instruction.packet
 
     def deliver(self, site: str, ticket: int, reply: bytes) -> None:
-        """An empty reply says that the site's data process is down. The letter then goes out again."""
+        """An empty reply says that the site's data process is down. The instruction then goes out again."""
         with self._changed:
-            letter = self._letters.get(site)
+            instruction = self._instructions.get(site)
             if reply:
                 self._absent.discard(site)
-            if letter is not None and letter.ticket == ticket and letter.reply is None:
-                letter.reply = reply or None
-                letter.taken, letter.not_before = False, time.monotonic() + _RETRY_SECONDS
+            if instruction is not None and instruction.ticket == ticket and instruction.reply is None:
+                instruction.reply = reply or None
+                instruction.taken, instruction.not_before = False, time.monotonic() + _RETRY_SECONDS
             self._changed.notify_all()

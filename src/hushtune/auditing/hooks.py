@@ -1,6 +1,6 @@
 """The curator through which an audit sees and steers each use of the mechanism.
 
-Sampling, clipping and noise all stay the real code's. A tap only stands between them.
+Sampling, clipping and noise all stay the real code's. The hooks only stand between them.
 """
 
 from collections.abc import Mapping
@@ -13,23 +13,23 @@ from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.sums import ClippedSum
 
 # A mechanism's name, and a channel's.
-Outlet = tuple[str, str | None]
+ChannelKey = tuple[str, str | None]
 
 
-class Tap:
+class Hooks:
     """Watches all parties of one training. As it stands it changes nothing."""
 
     def drawn(self, party: str, mechanism: Mechanism, units: torch.Tensor) -> torch.Tensor:
         """The units that training is to use, given those that the sampler drew."""
         return units
 
-    def summed(self, party: str, outlet: Outlet, clipped: ClippedSum) -> None:
+    def summed(self, party: str, channel_key: ChannelKey, clipped: ClippedSum) -> None:
         """Training has made a sum that is to get noise, or to be entrusted to a server. An audit may overwrite it."""
 
-    def released(self, party: str, outlet: Outlet, noisy_sum: torch.Tensor) -> None:
+    def released(self, party: str, channel_key: ChannelKey, noisy_sum: torch.Tensor) -> None:
         """Follows ``summed``, unless the sum is entrusted."""
 
-    def entrusted(self, party: str, outlet: Outlet) -> None:
+    def entrusted(self, party: str, channel_key: ChannelKey) -> None:
         """Follows ``summed``, unless the sum is released."""
 
     def aggregated(self, roster: Mapping[str, Contributor], noisy_sum: torch.Tensor) -> None:
@@ -39,34 +39,34 @@ class Tap:
         """A site has replied to its server."""
 
 
-class TappedCurator(Curator):
+class HookedCurator(Curator):
     """Units from ``present`` up only fill the places of absent ones. They are in no sample, and so add zero."""
 
-    def __init__(self, real: Curator, party: str, present: int, tap: Tap) -> None:
+    def __init__(self, real: Curator, party: str, present: int, hooks: Hooks) -> None:
         super().__init__(real.plan, real.randomness)
-        self.party, self.tap, self._present = party, tap, present
+        self.party, self.hooks, self._present = party, hooks, present
 
     def sample(self, name: str) -> Sample:
         real = super().sample(name)
-        units = self.tap.drawn(self.party, real.mechanism, real.units[real.units < self._present])
-        return _TappedSample(self, real.mechanism, units)
+        units = self.hooks.drawn(self.party, real.mechanism, real.units[real.units < self._present])
+        return _HookedSample(self, real.mechanism, units)
 
 
-class _TappedSample(Sample):
-    _curator: TappedCurator
+class _HookedSample(Sample):
+    _curator: HookedCurator
 
     def release(self, clipped: ClippedSum, channel: str | None = None) -> torch.Tensor:
-        tap, party, outlet = self._curator.tap, self._curator.party, (self.mechanism.name, channel)
-        tap.summed(party, outlet, clipped)
+        hooks, party, channel_key = self._curator.hooks, self._curator.party, (self.mechanism.name, channel)
+        hooks.summed(party, channel_key, clipped)
         mean = super().release(clipped, channel)
-        tap.released(party, outlet, mean * self.expected_size)
+        hooks.released(party, channel_key, mean * self.expected_size)
         return mean
 
     def entrust(self, clipped: ClippedSum, channel: str) -> torch.Tensor:
-        tap, party, outlet = self._curator.tap, self._curator.party, (self.mechanism.name, channel)
-        tap.summed(party, outlet, clipped)
+        hooks, party, channel_key = self._curator.hooks, self._curator.party, (self.mechanism.name, channel)
+        hooks.summed(party, channel_key, clipped)
         total = super().entrust(clipped, channel)
-        tap.entrusted(party, outlet)
+        hooks.entrusted(party, channel_key)
         return total
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hushtune.clipping.gradients import Formed, Gradients
-from hushtune.clipping.survey import NoFastPath, Stop
+from hushtune.clipping.survey import Node, NoFastPath
 
 
 class Collector(Protocol):
@@ -36,8 +36,8 @@ class _Attach(torch.autograd.Function):
 
 
 @dataclass
-class Site:
-    stop: Stop
+class LayerCall:
+    node: Node
     keys: dict[int, Hashable]
     """The key of each shared operand, by its id."""
     tape: Collector
@@ -59,7 +59,7 @@ class Site:
 
         def hook(grads: tuple[Tensor | None, ...]) -> None:
             if versions != [tensor._version for tensor in held]:
-                raise NoFastPath(f"an input of {self.stop.func.__name__} is changed in place")
+                raise NoFastPath(f"an input of {self.node.func.__name__} is changed in place")
             if (grad := grads[slot]) is not None:
                 receive(
                     *(
@@ -75,11 +75,11 @@ class Site:
 
     def in_order(self, tensor: Tensor, axis: int | None = None) -> Tensor:
         """Bring the batch axis, by default the output's, to the front, with each example's rows together."""
-        axis = self.stop.output.axis if axis is None else axis
+        axis = self.node.output.axis if axis is None else axis
         assert axis is not None
         if axis:
             tensor = tensor.movedim(axis, 0)
-        if self.stop.interleaved:
+        if self.node.interleaved:
             tensor = tensor.unflatten(0, (-1, self.tape.examples)).transpose(0, 1).flatten(0, 1)
         return tensor
 

@@ -11,15 +11,15 @@ Numbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Cast:
+class AuditData:
     """Only the first ``present`` units count. The others keep N as it is, and stand for units that are zeroed."""
 
     images: ImageSet
     present: int
 
 
-def whole(images: ImageSet) -> Cast:
-    return Cast(images, images.unit_count)
+def whole(images: ImageSet) -> AuditData:
+    return AuditData(images, images.unit_count)
 
 
 def regrouped(images: ImageSet, indices: Numbers, units: Numbers) -> ImageSet:
@@ -34,10 +34,10 @@ def only(images: ImageSet, kept: NDArray[np.bool_]) -> ImageSet:
     return images.subset(np.flatnonzero(kept[images.units]))
 
 
-def zeroed(images: ImageSet, kept: NDArray[np.bool_]) -> Cast:
+def zeroed(images: ImageSet, kept: NDArray[np.bool_]) -> AuditData:
     """The units that aren't ``kept`` never reach the training code: copies of one kept image take their places."""
     indices = np.flatnonzero(kept[images.units])
     absent = np.flatnonzero(~kept)
     fillers = np.full(len(absent), indices[0] if len(indices) else 0)
     units = np.concatenate([images.units[indices], absent])
-    return Cast(regrouped(images, np.concatenate([indices, fillers]), units), int(kept.sum()))
+    return AuditData(regrouped(images, np.concatenate([indices, fillers]), units), int(kept.sum()))

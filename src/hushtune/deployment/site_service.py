@@ -1,4 +1,4 @@
-"""A site's side of a run. It alone holds data and ledger, and trusts nothing in a letter.
+"""A site's side of a run. It alone holds data and ledger, and trusts nothing in an instruction.
 
 The server sends ``hello``, to which the site says who it is, then ``plan``, to which it shows the plan that it
 would follow. Neither costs anything. The first ``round`` charges the ledger, and ``finish`` writes the release.
@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from hushtune import console
 from hushtune.data import load_data
 from hushtune.data.identity import data_identity
 from hushtune.deployment import terms as jobs
@@ -25,7 +24,6 @@ from hushtune.federated import registry
 from hushtune.federated.messages import MessageError
 from hushtune.federated.parties import DurableSite, Site, make_plans
 from hushtune.federated.protocol import Federation, Method
-from hushtune.files import make_private_folder, read_json
 from hushtune.options.deployment import LOCAL_OPTIONS, SitePolicy
 from hushtune.options.simulate import MethodOptions
 from hushtune.privacy.ledger import Cap, Entry, Ledger
@@ -34,12 +32,14 @@ from hushtune.runs import release
 from hushtune.runs.card import rounded_up
 from hushtune.runs.folder import Proposal, RunFolder, open_run
 from hushtune.runs.lineage import parent_statements
+from hushtune.support import console
+from hushtune.support.files import make_private_folder, read_json
 
 # Whether a round fails might depend on the data, so the server doesn't get to try without end.
 _MOST_FAILURES = 3
 
 
-class _Letter(Strict):
+class _Instruction(Strict):
     verb: Literal["hello", "plan", "round", "finish"]
     terms: Terms
     number: int = Field(0, strict=True, ge=0)
@@ -61,7 +61,7 @@ class _OpenRun:
     durable: DurableSite
 
 
-class Desk:
+class SiteService:
     """Use it from one thread. It reads the data once, so no job has a say in what is read."""
 
     def __init__(self, policy: SitePolicy) -> None:
@@ -106,37 +106,39 @@ class Desk:
 
     def answer(self, packet: bytes) -> bytes:
         """Whatever goes wrong, only a code goes back."""
-        letter = None
+        instruction = None
         try:
-            letter, body = _read(packet)
-            if self._failures[letter.terms.run] >= _MOST_FAILURES:
+            instruction, body = _read(packet)
+            if self._failures[instruction.terms.run] >= _MOST_FAILURES:
                 raise Refusal(Code.FAILED, "This run has failed too often. Fix the cause, and restart the site.")
-            return self._answer(letter, body)
+            return self._answer(instruction, body)
         except Refusal as refusal:
             console.warn(f"Refused ({refusal.code}): {refusal}")
             return refusal_packet(refusal.code)
         except Exception as error:
             console.warn(f"Failed: {error if isinstance(error, HushtuneError) else traceback.format_exc()}")
-            if letter is not None:
-                self._failures[letter.terms.run] += 1
+            if instruction is not None:
+                self._failures[instruction.terms.run] += 1
             self.close()
             return refusal_packet(Code.FAILED)
 
-    def _answer(self, letter: _Letter, body: bytes) -> bytes:
-        terms = letter.terms
-        if letter.verb == "hello":
+    def _answer(self, instruction: _Instruction, body: bytes) -> bytes:
+        terms = instruction.terms
+        if instruction.verb == "hello":
             self._accept(terms)
             return wire.pack(self._introduction().model_dump())
-        if letter.verb == "plan":
+        if instruction.verb == "plan":
             return wire.pack(self._show_plan(self._make_offer(terms)))
         if self._run is None or self._run.terms != terms:
-            self._run = self._open_run(terms, letter.promises.get(self.policy.name))
+            self._run = self._open_run(terms, instruction.promises.get(self.policy.name))
         folder = self._run.folder
-        trusting = letter.max_grad_norm is not None and folder.plans[self.policy.name].trusts_server
-        if trusting and folder.settings["max_grad_norm"] > (letter.max_grad_norm or 0) * (1 + 1e-6):
+        trusting = instruction.max_grad_norm is not None and folder.plans[self.policy.name].trusts_server
+        if trusting and folder.settings["max_grad_norm"] > (instruction.max_grad_norm or 0) * (1 + 1e-6):
             raise Refusal(Code.VERSION, "This site clips to a larger norm than the server's noise is sized for.")
-        reply = self._say_once(self._run, letter.number, body)
-        return wire.pack({}, reply) if letter.verb == "round" else wire.pack({"statement": self._finish(self._run)})
+        reply = self._say_once(self._run, instruction.number, body)
+        return (
+            wire.pack({}, reply) if instruction.verb == "round" else wire.pack({"statement": self._finish(self._run)})
+        )
 
     def _accept(self, terms: Terms) -> MethodOptions:
         policy, options = self.policy, jobs.check_options(terms.options)
@@ -271,11 +273,11 @@ def _seal(folder: RunFolder, number: int) -> str:
     return f"{folder.id}/round-{number}"
 
 
-def _read(packet: bytes) -> tuple[_Letter, bytes]:
+def _read(packet: bytes) -> tuple[_Instruction, bytes]:
     try:
         head, body = wire.unpack(packet)
-        return _Letter.model_validate(head), body
+        return _Instruction.model_validate(head), body
     except wire.OtherFormat:
         raise Refusal(Code.VERSION, "The server runs another version of hushtune.") from None
     except (wire.BadPacket, ValidationError):
-        raise Refusal(Code.MALFORMED, "The server sent something that is no letter.") from None
+        raise Refusal(Code.MALFORMED, "The server sent something that is no instruction.") from None

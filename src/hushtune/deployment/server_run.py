@@ -9,23 +9,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hushtune import console
 from hushtune.deployment import terms as jobs
 from hushtune.deployment import wire
 from hushtune.deployment.codes import MEANINGS, Code, Refusal
-from hushtune.deployment.switchboard import Switchboard
+from hushtune.deployment.request_queue import RequestQueue
 from hushtune.deployment.terms import Introduction, Job, Strict, Terms
 from hushtune.errors import RunError
 from hushtune.federated import messages, registry
 from hushtune.federated.loop import run_rounds
 from hushtune.federated.parties import Server, make_plans
 from hushtune.federated.protocol import Federation, Message, Method
-from hushtune.files import make_private_folder, read_json, write_json
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.statement import common_unit
 from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Proposal, RunFolder, open_run
 from hushtune.runs.lineage import parent_statements
+from hushtune.support import console
+from hushtune.support.files import make_private_folder, read_json, write_json
 
 FORMAT = 1
 _HELLO_SECONDS = 300.0
@@ -41,7 +41,7 @@ class Agreement(Strict):
     plans: dict[str, dict[str, Any]]
     settings: dict[str, Any]
 
-    def letter(self, verb: str) -> dict[str, Any]:
+    def instruction(self, verb: str) -> dict[str, Any]:
         promises = {name: jobs.promise(site, self.plans[name]) for name, site in self.sites.items()}
         bound = self.settings.get("max_grad_norm")
         return {"verb": verb, "terms": self.terms.model_dump(), "promises": promises, "max_grad_norm": bound}
@@ -58,18 +58,18 @@ class Progress:
     files: dict[str, Path] = field(default_factory=dict)
 
 
-class Conductor:
-    def __init__(self, job: Job, switchboard: Switchboard, runs: Path, model_folder: Path | None) -> None:
-        self.job, self._switchboard, self._model_folder = job, switchboard, model_folder
+class ServerRun:
+    def __init__(self, job: Job, request_queue: RequestQueue, runs: Path, model_folder: Path | None) -> None:
+        self.job, self._request_queue, self._model_folder = job, request_queue, model_folder
         self._runs, self._folder = runs, runs / job.run
         self.progress = Progress(agreed=(self._folder / "agreement.json").is_file())
         self._missing: dict[str, str] = {}
 
-    def conduct(self) -> None:
+    def run(self) -> None:
         agreement, method = self._recall() if self.progress.agreed else self._agree()
         self.progress.agreed, self.progress.rounds = True, method.rounds
         with open_run(self._proposal(agreement, method)) as folder:
-            server, last = self._run_rounds(agreement.letter("round"), method, folder)
+            server, last = self._run_rounds(agreement.instruction("round"), method, folder)
             if not folder.finished:
                 folder.write_metrics({"accuracy": None, "diagnostics": server.half.diagnostics()})
                 folder.publish(lambda into: method.export({}, server.half.shared(), into))
@@ -92,7 +92,7 @@ class Conductor:
         """Each site's answer as ``read`` makes it. Fewer than ``least`` stop the run."""
         timeout = min(self.job.round_timeout, timeout or self.job.round_timeout)
         packets = {site: wire.pack(head, body) for site, body in bodies.items()}
-        replies = self._switchboard.exchange(packets, timeout, least)
+        replies = self._request_queue.exchange(packets, timeout, least)
         answers, missing = {}, {}
         for site in bodies:
             try:
@@ -187,7 +187,9 @@ class Conductor:
             party_units=units,
         )
 
-    def _run_rounds(self, letter: dict[str, Any], method: Method, folder: RunFolder) -> tuple[Server, dict[str, bytes]]:
+    def _run_rounds(
+        self, instruction: dict[str, Any], method: Method, folder: RunFolder
+    ) -> tuple[Server, dict[str, bytes]]:
         """Also returns the last round's requests, which a site that missed them needs in order to finish."""
         server, path = Server(method, folder.plans), folder.private / "server.safetensors"
         last: dict[str, Any] = {}
@@ -212,7 +214,7 @@ class Conductor:
                     raise Refusal(Code.MALFORMED, "")
                 return reply
 
-            head = letter | {"number": number}
+            head = instruction | {"number": number}
             return self._ask(head, _encoded(requests), read, min(self.job.min_sites, len(requests)))
 
         run_rounds(server, transport, commit)
@@ -231,7 +233,7 @@ class Conductor:
             write_json(kept / f"{site}.json", head["statement"])
 
         due = {site: request for site, request in requests.items() if not (kept / f"{site}.json").is_file()}
-        head = agreement.letter("finish") | {"number": number}
+        head = agreement.instruction("finish") | {"number": number}
         finished = self._ask(head, due, read, least=0)
         if late := [site for site in due if site not in finished]:
             self._note(f"No model or statement yet at {', '.join(late)}. When they are back, submit with --resume.")

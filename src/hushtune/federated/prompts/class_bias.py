@@ -1,7 +1,7 @@
-"""Class levels: each class's logit for the mean image. All of this is post-processing.
+"""Class biases: each class's logit for the mean image. All of this is post-processing.
 
-Image features crowd around one direction, the centre. The smallest step of a prompt shifts the levels by whole
-logits, and gradients would then say little but "shift them back". So training treats the levels as free numbers,
+Image features crowd around one direction, the centre. The smallest step of a prompt shifts the biases by whole
+logits, and gradients would then say little but "shift them back". So training treats the biases as free numbers,
 held as offsets from the hand-written prompt's, and at the end the prompt is settled onto them.
 """
 
@@ -10,37 +10,37 @@ from torch import Tensor
 
 from hushtune.federated.prompts.texts import Texts
 
-_PULL = 0.0075  # Just enough to keep a prompt's own levels within reach of the free ones.
+_PULL = 0.0075  # Just enough to keep a prompt's own biases within reach of the free ones.
 _CLOSE, _LINEAR = 0.05, 0.5  # Root-mean-square errors in logits: good enough, and one step from it.
 _MOST_STEPS, _LONGEST_STEP, _DAMPING = 6, 0.25, 0.01
 
 
-class Levels:
-    """The levels wanted: ``offsets``, one a class, along the unit vector ``centre``.
+class ClassBias:
+    """The biases wanted: ``offsets``, one a class, along the unit vector ``centre``.
 
-    Where the budget can't pay for a centre it is zero. Nothing is imposed then, and the prompt learns the levels.
+    Where the budget can't pay for a centre it is zero. Nothing is imposed then, and the prompt learns the biases.
     """
 
     def __init__(self, texts: Texts, centre: Tensor, offsets: Tensor) -> None:
         self._texts, self._centre, self._offsets = texts, centre, offsets
 
     def error(self, features: Tensor) -> Tensor:
-        """How far each class's level is off. A shift of all classes changes no probability, so it doesn't count."""
+        """How far each class's bias is off. A shift of all classes changes no probability, so it doesn't count."""
         error = self._texts.model.scale * (features - self._texts.zero_shot) @ self._centre - self._offsets
         return error - error.mean(-1, keepdim=True)
 
     def imposed(self, features: Tensor) -> Tensor:
-        """``features``, moved along the centre to the levels wanted."""
+        """``features``, moved along the centre to the biases wanted."""
         return features - self.error(features)[..., None] * self._centre / self._texts.model.scale
 
     def steering(self, features: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient that the prompt follows: the data's, with a weak pull to the levels in place of theirs."""
+        """The gradient that the prompt follows: the data's, with a weak pull to the biases in place of theirs."""
         gradient = gradient - gradient.mean(-2, keepdim=True)  # What all classes share is noise.
         along = _PULL * self.error(features) / features.shape[-2] - gradient @ self._centre
         return self._texts.model.scale * (gradient + along[..., None] * self._centre)
 
     def settle(self, prompt: Tensor, columns: Tensor | None = None) -> Tensor:
-        """The nearest prompt with these levels, by damped Gauss–Newton steps of one backward pass each.
+        """The nearest prompt with these biases, by damped Gauss–Newton steps of one backward pass each.
 
         The change stays in the span of the orthonormal ``columns``, so that a low-rank local prompt keeps its rank.
         """

@@ -8,7 +8,7 @@ import torch
 from support.federation import CLUSTERED, SECRET, TRUSTING, charges, write_policy
 
 from hushtune.deployment import wire
-from hushtune.deployment.desk import Desk
+from hushtune.deployment.site_service import SiteService
 from hushtune.deployment.terms import Introduction, promise
 from hushtune.errors import OptionError
 from hushtune.federated import registry
@@ -28,17 +28,17 @@ class Counter:
 
     def __init__(self, world, home, **policy):
         self.home, self.policy = home, write_policy(world, home, "north", **policy)
-        self.desk, self.promises = Desk(SitePolicy.read(self.policy)), {}
+        self.service, self.promises = SiteService(SitePolicy.read(self.policy)), {}
         hello, shown = (wire.unpack(self.send(verb))[0] for verb in ("hello", "plan"))
         self.promises = {"north": promise(Introduction(**hello), shown["plan"])}
 
     def restart(self):
-        self.desk.close()
-        self.desk = Desk(SitePolicy.read(self.policy))
+        self.service.close()
+        self.service = SiteService(SitePolicy.read(self.policy))
 
     def send(self, verb, options=FEDAVG, body=b"", number=0, **terms):
         head = {"verb": verb, "number": number, "terms": {"run": RUN, "options": options, "units": UNITS} | terms}
-        return self.desk.answer(wire.pack(head | {"promises": self.promises}, body))
+        return self.service.answer(wire.pack(head | {"promises": self.promises}, body))
 
     def untouched(self):
         return not charges(self.home) and not any((self.home / "runs").iterdir())
@@ -58,7 +58,7 @@ def site(world, tmp_path):
 
     yield make
     for counter in made:
-        counter.desk.close()
+        counter.service.close()
 
 
 @pytest.fixture(scope="module")
@@ -131,8 +131,8 @@ def test_refuses_wrong_units_and_garbage(site):
     assert counter.send("plan", units={"south": 15}) == refusal("changed")
     assert counter.send("plan", units=UNITS | {"../x": 1}) == refusal("malformed")
     assert counter.send("shell") == refusal("malformed")
-    assert counter.desk.answer(b"\x80\x04junk") == refusal("malformed")
-    assert counter.desk.answer(wire.pack({"format": 2})) == refusal("version")
+    assert counter.service.answer(b"\x80\x04junk") == refusal("malformed")
+    assert counter.service.answer(wire.pack({"format": 2})) == refusal("version")
     assert counter.untouched()
 
 
@@ -255,14 +255,14 @@ def test_bad_policy_is_explained(site, change, words):
         site(**change)
 
 
-def test_reads_letters_of_format_1(site):
+def test_reads_instructions_of_format_1(site):
     """Sites and servers are upgraded at different times."""
-    head = (Path(__file__).parents[1] / "fixtures" / "deployment-1" / "letter.json").read_bytes()
-    assert wire.unpack(site().desk.answer(len(head).to_bytes(4) + head))[0]["units"] == 12
+    head = (Path(__file__).parents[1] / "fixtures" / "deployment-1" / "instruction.json").read_bytes()
+    assert wire.unpack(site().service.answer(len(head).to_bytes(4) + head))[0]["units"] == 12
 
 
 def test_a_restart_does_not_raise_a_cap_that_the_owner_lowered(site):
     counter = site()
-    counter.desk.ledger.set_cap(counter.desk.dataset, Cap(0.01, 1e-5))
+    counter.service.ledger.set_cap(counter.service.dataset, Cap(0.01, 1e-5))
     counter.restart()
-    assert counter.desk.ledger.caps()[counter.desk.dataset].epsilon == 0.01
+    assert counter.service.ledger.caps()[counter.service.dataset].epsilon == 0.01

@@ -23,7 +23,7 @@ class Stage(Enum):
 
 
 @dataclass(frozen=True)
-class Course:
+class Schedule:
     federation: Federation
     settings: Settings
     texts: Texts
@@ -77,8 +77,8 @@ class Course:
             return {}
         if stage is Stage.SHARED:
             return {"texts": (classes, width), "centre": (width,)}
-        levels: Shapes = {"centre": (width,), "offsets": (classes,)} if self.settings.in_features else {}
-        return {"prompt": tuple(self.texts.start.shape), **levels}
+        biases: Shapes = {"centre": (width,), "offsets": (classes,)} if self.settings.in_features else {}
+        return {"prompt": tuple(self.texts.start.shape), **biases}
 
     def reply_shapes(self, number: int) -> Shapes:
         classes, width, stage = len(self.federation.classes), self.texts.model.width, self.stage(number)
