@@ -28,7 +28,7 @@ TRAVELLING_OPTIONS = frozenset(
 def _site_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,59}", name) or name.lower() in _RESERVED:
         raise ValueError(
-            "a site's name starts with an instruction, has up to 60 instructions, digits, - and _, and is none of "
+            "a site's name starts with a letter, has up to 60 letters, digits, - and _, and is none of "
             + ", ".join(_RESERVED)
         )
     return name
