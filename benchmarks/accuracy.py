@@ -5,9 +5,9 @@ import math
 from public_sets import chosen_sets, first, parser, print_row, run, summary
 from sklearn.linear_model import LogisticRegression
 
-from hushtune.models.backbone import load_backbone
 from hushtune.models.devices import choose_device
 from hushtune.models.features import Encoder
+from hushtune.models.sources import load_backbone
 
 
 def logistic_regression(data, precision):

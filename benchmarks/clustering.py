@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from clustering_common import (
-    RememberingProbe,
+    RememberingModel,
     fashion_sites,
     finish,
     header,
@@ -23,7 +23,7 @@ from clustering_common import (
     start,
 )
 
-from hushtune.federated.clustered.grouping import GROUPINGS
+from hushtune.options.registry import METHODS, learns_prompts
 from hushtune.support import console
 
 
@@ -33,22 +33,24 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3, 10])
-    parser.add_argument("--method", nargs="+", default=list(GROUPINGS))
+    parser.add_argument("--method", nargs="+", default=[name for name in METHODS if not learns_prompts(name)])
+    parser.add_argument("--rounds", type=int, help="train by local DP-SGD, for so many rounds")
+    parser.add_argument("--held-out", action="store_true", help="score on training images, for tuning")
     given = parser.parse_args()
     if given.setup == "office":
         domains = office_domains(given.data)
-        deals = [office_sites(domains, seed) for seed in range(given.seeds)]
+        deals = [office_sites(domains, seed, given.held_out) for seed in range(given.seeds)]
     elif given.setup == "flip":
         data = read(given.data)
-        deals = [fashion_sites(data, "flip", seed) for seed in range(given.seeds)]
+        deals = [fashion_sites(data, "flip", seed, given.held_out) for seed in range(given.seeds)]
     else:  # Another deal would turn other images, and need their features.
-        deals = [fashion_sites(read(given.data), "rotate")] * given.seeds
-    task = RememberingProbe(next(iter(deals[0].train.values())).classes)
+        deals = [fashion_sites(read(given.data), "rotate", 0, given.held_out)] * given.seeds
+    loaded = RememberingModel(next(iter(deals[0].train.values())).classes)
     header("ε", "method", "mean", "standard error", "minority", "worst site", "clusters", "agreement")
     for epsilon in given.epsilon:
         for method in given.method:
             runs = [
-                finish(start(sites, task, epsilon=epsilon, method=method, seed=seed), sites)
+                finish(start(sites, loaded, epsilon=epsilon, method=method, seed=seed, rounds=given.rounds), sites)
                 for seed, sites in enumerate(deals)
             ]
             means = [run["accuracy"] for run in runs]

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from clustering_common import RememberingProbe, fashion_sites, finish, header, percent, read, row, start
+from clustering_common import RememberingModel, fashion_sites, finish, header, percent, read, row, start
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
@@ -20,13 +20,13 @@ from hushtune.support import console
 EPSILON = 1
 
 
-def first_batch(sites: Sites, task: RememberingProbe, draws: int) -> None:
+def first_batch(sites: Sites, loaded: RememberingModel, draws: int) -> None:
     """M is given. The iterations are those of scikit-learn's EM, from 20 k-means++ starts a draw."""
     header("first batch", "z", "MSS", "MPO", "EM iterations", "agreement")
     for batch in (16, 48, 144, 572):
         found = []
         for _ in range(draws):
-            simulation = start(sites, task, epsilon=3, clusters=4, batch_size=16, rounds=40, first_batch_size=batch)
+            simulation = start(sites, loaded, epsilon=3, clusters=4, batch_size=16, rounds=40, first_batch_size=batch)
             method: Any = simulation.method
             number = len(method.chosen.stages)
             requests = simulation.run(until=number).server.half.requests(number)
@@ -45,12 +45,12 @@ def first_batch(sites: Sites, task: RememberingProbe, draws: int) -> None:
         row(batch, f"{z:.2f}", f"{mss:.1f}", f"{mpo:.2g}", f"{iterations:.1f}", f"{agreement:.2f}")
 
 
-def vary(sites: Sites, task: RememberingProbe, draws: int, option: str, values: list[int], **keywords: Any) -> None:
+def vary(sites: Sites, loaded: RememberingModel, draws: int, option: str, values: list[int], **keywords: Any) -> None:
     header(option, "z", "MSS", "clusters", "agreement", "mean", "minority")
     for value in values:
         runs = []
         for _ in range(draws):
-            simulation = start(sites, task, epsilon=EPSILON, **keywords, **{option: value})
+            simulation = start(sites, loaded, epsilon=EPSILON, rounds=10, **keywords, **{option: value})
             runs.append(finish(simulation, sites))
         separations = [mss for run in runs if (mss := run["diagnostics"]["first_round"]["mss"])]
         row(
@@ -70,11 +70,11 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=3)
     given = parser.parse_args()
     data = read(given.fashion_mnist)
-    sites, task = fashion_sites(data, "flip"), RememberingProbe(data.train.classes)
-    first_batch(sites, task, given.draws)
-    vary(sites, task, given.draws, "batch_size", [36, 72, 286, 572], clusters=4)
+    sites, loaded = fashion_sites(data, "flip"), RememberingModel(data.train.classes)
+    first_batch(sites, loaded, given.draws)
+    vary(sites, loaded, given.draws, "batch_size", [36, 72, 286, 572], clusters=4)
     # With a small first batch the mixture makes mistakes, which choice by loss can mend.
-    vary(sites, task, given.draws, "soft_rounds", [1, 3, 5, 10], clusters=4, first_batch_size=144)
+    vary(sites, loaded, given.draws, "soft_rounds", [1, 3, 5, 10], clusters=4, first_batch_size=144)
 
 
 if __name__ == "__main__":

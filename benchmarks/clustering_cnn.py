@@ -20,8 +20,7 @@ from sklearn.metrics import adjusted_rand_score
 from hushtune.data import Data, ImageSet
 from hushtune.federated.clustered import mixture
 from hushtune.federated.clustered.grouping import RcDpfl
-from hushtune.federated.clustered.method import ClusteredMethod, make_task
-from hushtune.federated.clustered.network_task import NetworkTask
+from hushtune.federated.clustered.method import ClusteredMethod
 from hushtune.federated.clustered.settings import FIRST
 from hushtune.federated.parties import make_plans
 from hushtune.federated.partition import Partition, Sites
@@ -50,10 +49,11 @@ def unequal_sites(images: ImageSet) -> Sites:
     return Sites(train, {}, dict.fromkeys(train, 0))
 
 
-def clipped_sum(task: NetworkTask, images: ImageSet) -> ClippedSum:
-    pixels, labels = task.encoder.inputs(images, range(len(images))), torch.from_numpy(images.labels)
-    task.load(task.start)
-    return task.clipper(PAPER["max_grad_norm"]).clipped_sum(lambda i: (pixels[i], labels[i]), len(images))
+def clipped_sum(method: ClusteredMethod, images: ImageSet) -> ClippedSum:
+    network = method.learners.network
+    assert network is not None
+    pixels, labels = network.model.encoder.inputs(images, range(len(images))), torch.from_numpy(images.labels)
+    return network.clipper(PAPER["max_grad_norm"]).clipped_sum(lambda i: (pixels[i], labels[i]), len(images))
 
 
 def groups(data: Data, draws: int) -> None:
@@ -62,13 +62,12 @@ def groups(data: Data, draws: int) -> None:
     setups |= {"iid": Partition.parse("iid", 21).deal(data.train), "iid, sizes tenfold": unequal_sites(data.train)}
     header("sites", "ε", "later batch", "z", "noise rule", "median MSS", "MSS rule", "MSS rule, two components")
     for name, sites in setups.items():
-        task = make_task(sites.federation(MethodOptions.build(**PAPER)))
-        assert isinstance(task, NetworkTask)
-        sums = {site: clipped_sum(task, images) for site, images in sites.train.items()}
+        start_of_all = ClusteredMethod(sites.federation(MethodOptions.build(**PAPER)))
+        sums = {site: clipped_sum(start_of_all, images) for site, images in sites.train.items()}
         cases = [(3, 32)] if "iid" in name else [(3, 32), (1, 32), (10, 32), (3, 128), (3, 512)]
         for epsilon, batch in cases:
             federation = sites.federation(MethodOptions.build(**PAPER | {"epsilon": epsilon, "batch_size": batch}))
-            method = ClusteredMethod(federation, task=task)
+            method = ClusteredMethod(federation)
             plans, truth = make_plans(method), list((sites.true_groups or {}).values())
             found: list[list[mixture.Mixture]] = []
             for _ in range(draws):
@@ -76,7 +75,10 @@ def groups(data: Data, draws: int) -> None:
                 means = {s: samples[s].release(copy.deepcopy(sums[s])) for s in sums}
                 points = mixture.principal_coordinates(mixture.gram_matrix(list(means.values())))
                 ours = RcDpfl(federation, method.chosen).cluster(means, 1.0, plans)
-                theirs = [mixture.by_separation(points, len(task.start)), mixture.by_separation(points[:, :2], 2)]
+                theirs = [
+                    mixture.by_separation(points, len(method.learners.starts[0])),
+                    mixture.by_separation(points[:, :2], 2),
+                ]
                 found.append([clustering.mixture for clustering in (ours, *theirs)])
             scores = [score(mixtures, truth) for mixtures in zip(*found, strict=True)]
             separations = [ours.separation for ours, *_ in found if len(ours.means) > 1]
@@ -96,13 +98,12 @@ def score(mixtures: tuple[mixture.Mixture, ...], truth: list[int]) -> str:
 def variance(data: Data, repeats: int = 3) -> None:
     """The total variance of one site's first update, against K·N·η²·p·c²·z²/b³."""
     units = 2_857
-    sites, task = Sites({"site": data.train.subset(np.arange(units))}, {}), None
+    sites = Sites({"site": data.train.subset(np.arange(units))}, {})
     header("first batch b", "z", "formula", "measured", "ratio")
     for batch in (32, 128, 512, units):
         updates = []
         for _ in range(repeats):
-            simulation = start(sites, task, **PAPER, first_batch_size=batch)
-            task = simulation.method.task  # type: ignore[attr-defined]
+            simulation = start(sites, **PAPER, first_batch_size=batch)
             updates.append(simulation.exchange(0, simulation.server.half.requests(0))["site"].tensors["update"])
         z = simulation.plans["site"][FIRST].noise_multiplier
         formula = units * PAPER["lr"] ** 2 * len(updates[0]) * PAPER["max_grad_norm"] ** 2 * z**2 / batch**3

@@ -10,29 +10,34 @@ import torch
 
 from hushtune.data import Data, ImageSet, load_data
 from hushtune.federated.clustered.method import ClusteredMethod
-from hushtune.federated.clustered.probe_task import ProbeTask
-from hushtune.federated.clustered.task import Task
 from hushtune.federated.metrics import summarise
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.simulation import Simulation
-from hushtune.models.backbone import load_backbone
+from hushtune.models.sources import load_backbone
 from hushtune.options.data import DataOptions
 from hushtune.options.simulate import MethodOptions
+from hushtune.tasks import make_task
+from hushtune.training.model import TrainingModel
 
 GROUPS = "3,6,6,6"
 
 
-class RememberingProbe(ProbeTask):
-    """DINOv2-small at 112 px. Hundreds of runs share it, so it keeps features in memory, all of one precision."""
+class RememberingModel(TrainingModel):
+    """DINOv2-small at 112 px. Hundreds of probes share it, so it keeps features in memory, all of one precision."""
 
     def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(load_backbone(None, image_size=112), classes, torch.device("cpu"), "auto")
+        super().__init__(
+            load_backbone(None, image_size=112), make_task("single", classes), torch.device("cpu"), "auto", 0
+        )
         self._known: dict[ImageSet, torch.Tensor] = {}
 
-    def features(self, images: ImageSet, training: bool) -> torch.Tensor:
+    def training_features(self, images: ImageSet, *_: Any) -> torch.Tensor:
         if images not in self._known:
-            self._known[images] = super().features(images, training=True)
+            self._known[images] = super().training_features(images)
         return self._known[images]
+
+    def outputs(self, images: ImageSet, as_in_training: bool = True) -> torch.Tensor:
+        return super().outputs(images, as_in_training=True)
 
 
 def read(path: Path) -> Data:
@@ -64,10 +69,10 @@ def office_domains(folder: Path) -> list[ImageSet]:
 
 
 def start(
-    sites: Sites, task: Task | None = None, settings: Mapping[str, Any] | None = None, **keywords: Any
+    sites: Sites, loaded: TrainingModel | None = None, settings: Mapping[str, Any] | None = None, **keywords: Any
 ) -> Simulation:
     federation = sites.federation(MethodOptions.build(**keywords))
-    return Simulation(ClusteredMethod(federation, settings, task=task), sites.train)
+    return Simulation(ClusteredMethod(federation, settings, loaded=loaded), sites.train)
 
 
 def finish(simulation: Simulation, sites: Sites) -> dict[str, Any]:

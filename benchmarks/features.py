@@ -14,8 +14,8 @@ import torch
 from public_sets import print_row
 
 from hushtune.data import load_data
-from hushtune.models.backbone import load_backbone
 from hushtune.models.features import Encoder
+from hushtune.models.sources import load_backbone
 from hushtune.options.data import DataOptions
 from hushtune.support import console
 

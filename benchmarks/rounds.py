@@ -19,12 +19,13 @@ from PIL import Image
 from torch import nn
 
 from hushtune.data import ImageSet
-from hushtune.federated.clustered.probe_task import ProbeTask
-from hushtune.federated.clustered.settings import GRADIENT
+from hushtune.federated.clustered.local_sgd import GRADIENT
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.simulation import Simulation
-from hushtune.models.backbone import load_backbone
+from hushtune.models.sources import load_backbone
 from hushtune.support import console
+from hushtune.tasks import make_task
+from hushtune.training.model import TrainingModel
 
 WIDTH, CLASSES = 768, tuple("0123456789")
 
@@ -37,13 +38,13 @@ class Noise:
         return str(row)
 
 
-class MadeUpProbe(ProbeTask):
+class MadeUpFeatures(TrainingModel):
     def __init__(self) -> None:
         backbone = load_backbone(nn.Flatten(), input_shape=(3, 16, 16))
-        super().__init__(backbone, CLASSES, torch.device("cpu"), "float32")
+        super().__init__(backbone, make_task("single", CLASSES), torch.device("cpu"), "float32", 0)
         self._centres = torch.rand(len(CLASSES), WIDTH)
 
-    def features(self, images: ImageSet, training: bool) -> torch.Tensor:
+    def training_features(self, images: ImageSet, *_: object) -> torch.Tensor:
         return self._centres[images.rows % len(CLASSES)] + 0.3 * torch.randn(len(images), WIDTH)
 
 
@@ -59,9 +60,10 @@ def steps_alone(simulation: Simulation) -> float:
     settings, state = method.chosen, simulation.server.half.state()  # type: ignore[attr-defined]
     for name, site in simulation.sites.items():
         weights = state["models"][state["assignment"][name]].clone()
-        learner = site.half._learner  # type: ignore[attr-defined]
+        sums, [learner] = site.half._sums, method.learners.phases  # type: ignore[attr-defined]
         for _ in range(settings.steps(GRADIENT, site.curator.plan.units)):
-            weights.sub_(learner.gradient(weights, GRADIENT, settings.max_grad_norm), alpha=1e-6)
+            learner.load(weights)
+            weights.sub_(sums.gradient(learner, GRADIENT, settings.max_grad_norm), alpha=1e-6)
     return time.perf_counter() - began
 
 
@@ -86,17 +88,17 @@ def main() -> None:
     parser.add_argument("--sites", type=int, nargs="+", default=[50, 500])
     parser.add_argument("--units", type=int, default=120, help="at each site")
     given = parser.parse_args()
-    task = MadeUpProbe()
-    start(made_up_sites(2, given.units), task, epsilon=3).run()  # Loads the libraries.
+    loaded = MadeUpFeatures()
+    start(made_up_sites(2, given.units), loaded, epsilon=3).run()  # Loads the libraries.
     header("sites", "images", "whole rc-dpfl run, s", "ms a site", "peak memory, GB")
     for count in given.sites:
         sites, began = made_up_sites(count, given.units), time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
-            start(sites, task, epsilon=3).run(Path(folder) / "checkpoint")
+            start(sites, loaded, epsilon=3).run(Path(folder) / "checkpoint")
         seconds = time.perf_counter() - began
         row(count, count * given.units, f"{seconds:.1f}", f"{1000 * seconds / count:.1f}", f"{peak_gigabytes():.2f}")
     header("model", "sites", "round, ms", "its private steps, ms", "ratio")
-    cases = [("probe", count, given.units, task, None) for count in given.sites] + [("cnn", 10, 128, None, "cnn")]
+    cases = [("probe", count, given.units, loaded, None) for count in given.sites] + [("cnn", 10, 128, None, "cnn")]
     for name, count, units, shared, model in cases:
         simulation = start(made_up_sites(count, units), shared, epsilon=3, rounds=20, model=model)
         whole, steps = round_over_steps(simulation, 4)

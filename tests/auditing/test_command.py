@@ -13,9 +13,9 @@ import hushtune
 from hushtune.auditing.datasets import whole
 from hushtune.auditing.hooks import Hooks
 from hushtune.auditing.subjects import LOCAL, Tuning
-from hushtune.federated.registry import METHODS, learns_prompts
-from hushtune.models.backbone import load_backbone
+from hushtune.models.sources import load_backbone
 from hushtune.options.finetune import FinetuneOptions
+from hushtune.options.registry import METHODS, learns_prompts
 from hushtune.privacy.ledger import Cap, Ledger
 from hushtune.reporting.audit import write_report
 

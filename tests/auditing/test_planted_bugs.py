@@ -78,7 +78,7 @@ def test_a_statistic_that_goes_round_the_mechanism_into_the_model_is_caught(audi
 
     def fit(self, images, curator, **keywords):
         real(self, images, curator, **keywords)
-        self.model.head.bias.data += torch.from_numpy(images.labels).bincount(minlength=4) / len(images)
+        self.model.classifier.head.bias.data += torch.from_numpy(images.labels).bincount(minlength=4) / len(images)
 
     monkeypatch.setattr(FineTuning, "fit", fit)
     results = audit(**SUBJECTS["probe"])
@@ -90,7 +90,7 @@ def test_a_count_that_a_site_tells_the_server_is_caught(audit, monkeypatch):
 
     def reply(self, number, request):
         message = real(self, number, request)
-        return Message(message.tensors, {**message.fields, "images": len(self._learner._images)})
+        return Message(message.tensors, {**message.fields, "images": len(self._sums._images)})
 
     monkeypatch.setattr(ClusteredSite, "reply", reply)
     results = audit(**SUBJECTS["federation"])

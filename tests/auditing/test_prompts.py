@@ -3,7 +3,7 @@ from support.audits import no_noise
 from support.tiny_clip import write_tiny_clip
 
 from hushtune.federated.prompts import server
-from hushtune.federated.registry import METHODS, learns_prompts
+from hushtune.options.registry import METHODS, learns_prompts
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_tutorial_and_the_recomputation_run(cli, tmp_path, colours, tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr("hushtune.models.backbone.DEFAULT_MODEL", tiny_model)
+    monkeypatch.setattr("hushtune.models.sources.source.DEFAULT_MODEL", tiny_model)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(colours, "scans")
     text = (ROOT / "docs/tutorial.md").read_text() + (ROOT / "docs/reference.md").read_text()
@@ -28,7 +28,7 @@ def test_the_tutorial_and_the_recomputation_run(cli, tmp_path, colours, tiny_mod
 
 
 def test_the_demo_runs_twice(cli, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("hushtune.models.backbone.DEFAULT_MODEL", tiny_model)
+    monkeypatch.setattr("hushtune.models.sources.source.DEFAULT_MODEL", tiny_model)
     monkeypatch.setattr("hushtune.api.demonstration.IMAGE_SIZE", 16)
     monkeypatch.chdir(tmp_path)
     for name in ("hushtune-demo", "hushtune-demo-2"):

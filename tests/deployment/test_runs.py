@@ -25,7 +25,7 @@ from hushtune.deployment.request_queue import Stopped
 from hushtune.errors import HushtuneError, RunError
 from hushtune.federated import messages
 from hushtune.federated.protocol import Message
-from hushtune.federated.registry import METHODS, learns_prompts
+from hushtune.options.registry import METHODS, learns_prompts
 
 
 def options_of(method):

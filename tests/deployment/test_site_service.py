@@ -11,7 +11,7 @@ from hushtune.deployment import wire
 from hushtune.deployment.site_service import SiteService
 from hushtune.deployment.terms import Introduction, promise
 from hushtune.errors import OptionError
-from hushtune.federated import registry
+from hushtune.federated import methods
 from hushtune.federated.messages import encode
 from hushtune.federated.parties import Server, make_plans
 from hushtune.federated.protocol import Federation, Message
@@ -64,7 +64,7 @@ def site(world, tmp_path):
 @pytest.fixture(scope="module")
 def first():
     """An honest first request."""
-    method = registry.build_method(Federation(MethodOptions(**FEDAVG), ("blue", "green", "red"), UNITS))
+    method = methods.build_method(Federation(MethodOptions(**FEDAVG), ("blue", "green", "red"), UNITS))
     return Server(method, make_plans(method)).half.requests(0)["north"]
 
 

@@ -8,7 +8,8 @@ from support.clustered import METHODS, deal, image_set, images, outcome, pattern
 
 from hushtune.errors import OptionError
 from hushtune.federated.clustered.grouping import Outcome, RcDpfl
-from hushtune.federated.clustered.settings import CHOICE, FIRST, GRADIENT, LOSS_BOUND
+from hushtune.federated.clustered.local_sgd import GRADIENT
+from hushtune.federated.clustered.settings import CHOICE, FIRST, LOSS_BOUND
 from hushtune.federated.loop import run_rounds
 from hushtune.federated.messages import encode
 from hushtune.federated.metrics import fairness, summarise
@@ -23,9 +24,10 @@ def flipped():
     return deal("flip:2,4")
 
 
+@pytest.mark.parametrize("schedule", [{"rounds": 4}, {"rounds": None}, {"tune": "lp-fft", "rounds": 2}], ids=str)
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_but_fedavg_serves_a_minority_with_other_labels(method, flipped):
-    running = simulation(flipped, method=method, **({"pull": 1e-4} if method == "mr-mtl" else {}))
+def test_every_method_but_fedavg_serves_a_minority_with_other_labels(method, schedule, flipped):
+    running = simulation(flipped, method=method, settings={"total_pull": 1e-3}, **schedule)
     metrics = outcome(running, flipped)
     assert metrics["majority_accuracy"] > 0.9
     assert metrics["minority_accuracy"] < 0.2 if method == "fedavg" else metrics["minority_accuracy"] > 0.9
@@ -75,7 +77,7 @@ def test_sites_draw_from_their_posteriors_until_the_soft_rounds_end(flipped):
     grouping.memory = {"clusters": 3, "soft_rounds": 4, "posteriors": {"site-00": [0.3, 0.0, 0.7]}}
 
     def draws(number):
-        after = Outcome(number, {}, {}, [], [])
+        after = Outcome(number, {}, {}, [], [], dict)
         return np.bincount([grouping.next(after, {"site-00": 1}, randomness)["site-00"] for _ in range(500)], None, 3)
 
     assert draws(2) / 500 == pytest.approx([0.3, 0, 0.7], abs=0.06)
@@ -110,7 +112,7 @@ def test_a_settled_site_moves_only_for_a_gap_beyond_the_noise(gap, settled, chos
     losses = torch.tensor([gap * deviation, 0.0])
     monkeypatch.setattr(Sample, "release", lambda s, c: losses if s.mechanism.name == CHOICE else release(s, c))
     fields = {"cluster": 0, "step_sizes": [0.1, 0.1], "settled": settled}
-    request = Message({"models": running.method.task.start.repeat(2, 1)}, fields)
+    request = Message({"models": running.method.learners.starts[0].repeat(2, 1)}, fields)
     assert running.sites["site-00"].reply(1, request).fields["cluster"] == chosen
 
 
@@ -118,15 +120,33 @@ def test_fedavg_without_privacy_is_gradient_descent_on_the_pooled_data():
     whole = images(60)
     sites = Sites({"a": whole.subset(range(13)), "b": whole.subset(range(13, 60))}, {})
     running = simulation(sites, "fft", method="fedavg", epsilon=math.inf, rounds=2, batch_size=60, lr=0.1)
-    task = running.method.task
-    pixels = task.encoder.inputs(whole, range(60))
-    optimizer = torch.optim.SGD(task.classifier.parameters(), lr=0.1)
+    model = running.method.learners.model
+    pixels = model.encoder.inputs(whole, range(60))
+    optimizer = torch.optim.SGD(model.classifier.parameters(), lr=0.1)
     for _ in range(2):
-        torch.nn.functional.cross_entropy(task.classifier(pixels), torch.from_numpy(whole.labels)).backward()
+        torch.nn.functional.cross_entropy(model.classifier(pixels), torch.from_numpy(whole.labels)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    wanted = torch.cat([tensor.flatten() for tensor in task.classifier.trained().values()])
+    wanted = torch.cat([tensor.flatten() for tensor in model.classifier.trained().values()])
     assert torch.allclose(running.run().sites["a"].half.result().tensors["model"], wanted, atol=1e-6)
+
+
+def test_shared_steps_without_privacy_are_the_update_rule_on_the_pooled_data():
+    whole = images(60)
+    split = {"a": whole.subset(range(13)), "b": whole.subset(range(13, 60))}
+    options = {"method": "fedavg", "epsilon": math.inf, "rounds": None, "epochs": 3}
+    first, second = (simulation(Sites(train, {}), "fft", **options).run() for train in (split, {"a": whole}))
+    torch.testing.assert_close(*(running.sites["a"].half.result().tensors for running in (first, second)))
+    assert not torch.equal(first.sites["a"].half.result().tensors["model"], first.method.learners.starts[0])
+
+
+def test_a_smaller_cluster_takes_shorter_shared_steps(flipped):
+    def moved(method):
+        running = simulation(flipped, "fft", method=method, epsilon=1, rounds=None, epochs=1).run(until=1)
+        step = running.server.state()["half"]["models"][0] - running.method.learners.starts[0]
+        return float(step[:100].abs().median())
+
+    assert moved("local") == pytest.approx(moved("fedavg") / math.sqrt(6), rel=0.01)
 
 
 def test_a_strong_pull_makes_mr_mtl_models_alike_and_none_makes_them_local(flipped):
@@ -152,7 +172,9 @@ def test_the_probe_without_privacy_is_as_good_as_logistic_regression():
     )
 
 
-@pytest.mark.parametrize(("method", "tune"), [*((method, "lp") for method in METHODS), ("rc-dpfl", "fft")])
+@pytest.mark.parametrize(
+    ("method", "tune"), [*((method, "lp") for method in METHODS), ("rc-dpfl", "fft"), ("rc-dpfl", "lp-fft")]
+)
 def test_replies_depend_on_data_only_through_the_mechanism(method, tune, monkeypatch):
     """One patient gets other images, more of them, and other labels. The mechanism's outputs are replayed."""
     pixels, labels = patterns(206)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from support.clustered import patterns, small_network
 from support.second_opinion import prv_epsilon
 from support.tiny import write_backbone
@@ -140,3 +141,13 @@ def test_a_refusal_costs_nothing(bad, tensors, tmp_path):
         simulate(tensors, tmp_path / "run", **bad)
     assert not (tmp_path / "run").exists()
     assert not Ledger().entries()
+
+
+@pytest.mark.parametrize("tune", ["auto", "lp", "lp-lora", "lp-fft", "lora", "fft"])
+def test_fedavg_at_one_site_is_finetune(tmp_path, colours, tiny_model, tune):
+    options = {"model": tiny_model, "tune": tune, "epsilon": 4, "insecure_noise_seed": 3}
+    alone = hushtune.finetune(colours, out=tmp_path / "alone", monitor=False, **options)
+    federated = hushtune.simulate(colours, method="fedavg", sites=1, out=tmp_path / "federated", **options)
+    assert federated.statement["parties"][0]["mechanisms"] == alone.statement["parties"][0]["mechanisms"]
+    weights = (load_file(next(run.path.rglob("model.safetensors"))) for run in (alone, federated))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

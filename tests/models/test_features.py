@@ -8,8 +8,8 @@ from torch import nn
 from hushtune.data import load_data
 from hushtune.errors import ModelError
 from hushtune.models import cache
-from hushtune.models.backbone import load_backbone
 from hushtune.models.features import Encoder
+from hushtune.models.sources import load_backbone
 from hushtune.options.data import DataOptions
 from hushtune.support.files import cache_folder
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from hushtune.federated.prompts.examples import Examples
 from hushtune.models.prompting import scoring
+from hushtune.tasks import make_task
 from hushtune.training.units import UnitIndex
 
 SENTENCES = ["a photo of a blue.", "a photo of a dark green.", "a photo of a red."]
@@ -69,7 +70,7 @@ def test_sums_at_the_features_equal_a_loop(patches, bound, owners, values_at_onc
         loss = unit_loss(features[owners == unit], labels[owners == unit], leaf, SCALE)
         gradient = torch.autograd.grad(loss, leaf)[0] / SCALE
         wanted += clipped(gradient @ (torch.eye(8) - 0.7 * torch.outer(centre, centre)), bound)
-    examples = Examples(features, labels, UnitIndex(owners), SCALE)
+    examples = Examples(features, labels, UnitIndex(owners), SCALE, make_task("single", ()))
     ours = examples.clipped_sum(texts, centre, drawn, bound)
     assert ours.bound == bound
     assert_close(ours.vector, wanted, atol=1e-4 * min(bound, 1), rtol=1e-3)
@@ -81,7 +82,7 @@ def test_sums_at_the_features_equal_a_loop(patches, bound, owners, values_at_onc
 def test_a_unit_stays_within_the_bound_whatever_the_server_sends(patches, size):
     features, labels, texts, centre = random_case(patches)
     for owners in (OWNERS, torch.arange(11)):
-        examples = Examples(features, labels, UnitIndex(owners), SCALE)
+        examples = Examples(features, labels, UnitIndex(owners), SCALE, make_task("single", ()))
         for unit in range(5):
             for sent in ((size * texts, centre), (texts, size * centre)):
                 assert examples.clipped_sum(*sent, torch.tensor([unit]), 0.05).vector.norm() <= 0.05 * 1.0001
@@ -93,7 +94,9 @@ def test_a_unit_that_is_not_finite_counts_as_zero(patches):
     features, labels, texts, centre = random_case(patches)
     broken = features.clone()
     broken[4] = math.nan
-    sound, ours = (Examples(rows, labels, UnitIndex(OWNERS), SCALE) for rows in (features, broken))
+    sound, ours = (
+        Examples(rows, labels, UnitIndex(OWNERS), SCALE, make_task("single", ())) for rows in (features, broken)
+    )
     everyone, others = torch.arange(5), torch.tensor([0, 1, 2, 4])
     assert_close(ours.feature_sum(everyone).vector, sound.feature_sum(others).vector)
     wanted = sound.clipped_sum(texts, centre, others, 0.1).vector

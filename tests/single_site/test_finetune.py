@@ -103,8 +103,8 @@ def test_no_privacy_writes_no_release_and_cannot_seed_one(tmp_path, colours, tin
     assert run.metrics["accuracy"] == 1
     assert hushtune.load(run.path).predict(colours / "test" / "red" / "0.png") == ["red"]
     assert [entry.guarantee for entry in Ledger().entries()] == [False]
-    with pytest.raises(hushtune.HushtuneError, match="without a guarantee"):
-        hushtune.finetune(colours, model=run.path / "private" / "model", epsilon=1, out=tmp_path / "next")
+    child = hushtune.finetune(colours, model=run.path / "private" / "model", epsilon=1, out=tmp_path / "next")
+    assert [path.name for path in child.path.iterdir()] == ["private"]
 
 
 def test_the_plan_depends_on_the_number_of_units_alone(tmp_path, tiny_model):

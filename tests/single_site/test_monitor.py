@@ -6,10 +6,10 @@ import torch
 import hushtune
 from hushtune.data import load_data
 from hushtune.errors import OptionError
-from hushtune.models.backbone import load_backbone
+from hushtune.models.sources import load_backbone
 from hushtune.options.data import DataOptions
 from hushtune.single_site import monitor
-from hushtune.single_site.recipe import BackboneSettings
+from hushtune.training.learners.network import BackboneSettings
 
 
 def test_knn_ignores_neighbours_from_the_same_unit():

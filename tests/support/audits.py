@@ -70,7 +70,7 @@ def images_clipped_one_by_one(patch):
     of_network, of_probe = Clipper.clipped_sum, probe.ProbeData.clipped_sum
 
     def probe_sum(self, head, units, bound):
-        apart = probe.ProbeData(self.rows, self.labels, UnitIndex(torch.arange(len(self.rows))))
+        apart = probe.ProbeData(self.rows, self.targets, UnitIndex(torch.arange(len(self.rows))), self.task)
         return of_probe(apart, head, self.units.examples(units)[0], bound)
 
     def network_sum(self, load, units, *rest):

@@ -9,9 +9,9 @@ from torch import nn
 
 from hushtune.data.imageset import ImageSet, digest_array
 from hushtune.federated.messages import encode
+from hushtune.federated.methods import build_method
 from hushtune.federated.metrics import summarise
 from hushtune.federated.partition import Partition
-from hushtune.federated.registry import build_method
 from hushtune.federated.simulation import Simulation
 from hushtune.options.simulate import MethodOptions
 

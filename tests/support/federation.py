@@ -9,8 +9,8 @@ from support.tiny_clip import write_tiny_clip
 from hushtune.deployment import operator, wire
 from hushtune.deployment.coordinator import Coordinator
 from hushtune.deployment.site_service import SiteService
-from hushtune.federated.registry import METHODS
 from hushtune.options.deployment import SitePolicy, SubmitOptions
+from hushtune.options.registry import METHODS
 from hushtune.privacy.ledger import Ledger
 from hushtune.runs.checkpoint import load_tensors
 from hushtune.runs.release import find_weights

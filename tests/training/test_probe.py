@@ -7,15 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
-from hushtune.privacy.calibration import gaussian_multiplier, make_plan
-from hushtune.privacy.mechanism import Curator
-from hushtune.privacy.randomness import Randomness
+import hushtune
+from hushtune.tasks import make_task
 from hushtune.training import transform as stages
 from hushtune.training.probe import ProbeData
-from hushtune.training.probe_fit import fit_probe
-from hushtune.training.probe_rules import choose_probe
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
+
+TASK = make_task("single", ())
 
 
 def loop(head, rows, labels, ids, chosen, bound):
@@ -39,7 +38,7 @@ def test_the_closed_form_equals_a_loop(seed, largest, bound, poisoned):
     if poisoned:
         rows[0, 0], rows[1, 1] = math.nan, math.inf
     for chosen in (torch.arange(12), torch.arange(0, 12, 3), torch.arange(0)):
-        found = ProbeData(rows.clone(), labels, UnitIndex(ids)).clipped_sum(head, chosen, bound)
+        found = ProbeData(rows.clone(), labels, UnitIndex(ids), TASK).clipped_sum(head, chosen, bound)
         assert found.bound == bound
         torch.testing.assert_close(found.vector, loop(head, rows, labels, ids, chosen, bound), atol=1e-8, rtol=0)
 
@@ -51,7 +50,7 @@ def test_the_bound_holds_in_float32_when_a_units_gradients_cancel(scale):
     for _ in range(20):
         row = torch.randn(50, generator=generator)
         rows = scale * torch.stack([row, -row + 1e-4 * torch.randn(50, generator=generator)])
-        data = ProbeData(rows, torch.tensor([0, 0]), UnitIndex([0, 0]))
+        data = ProbeData(rows, torch.tensor([0, 0]), UnitIndex([0, 0]), TASK)
         assert float(data.clipped_sum(head, torch.tensor([0]), 0.25).vector.norm()) <= 0.25 * 1.0001
 
 
@@ -65,33 +64,46 @@ def test_each_stage_has_its_stated_sensitivity(stage, scale):
     assert float((with_row.vector - without.vector).norm()) <= with_row.bound * 1.0001
 
 
-def blobs(count, scale=1.0):
+def blobs(count):
     generator = np.random.default_rng(0)
     labels = generator.integers(5, size=count)
     mixing = generator.normal(size=(32, 32)) * np.geomspace(1, 0.05, 32)[:, None]
     features = (0.5 * generator.normal(size=(5, 32))[labels] + generator.normal(size=(count, 32))) @ mixing + 3
-    return torch.tensor(scale * features, dtype=torch.float32), torch.tensor(labels)
+    return torch.tensor(features, dtype=torch.float32), torch.tensor(labels)
 
 
-def accuracy(epsilon, scale=1.0):
-    features, labels = blobs(6000, scale)
-    settings = choose_probe(gaussian_multiplier(epsilon, 1e-5) / 3000, 3000, 5, 32)
-    curator = Curator(make_plan(settings.requests(), 3000, epsilon), Randomness(0))
-    guess = FeatureTransform.first_guess(1.5 * features[-3:])
-    transform, *head = fit_probe(features[:3000], labels[:3000], UnitIndex(range(3000)), 5, guess, settings, curator)
-    assert not any(curator.left(mechanism.name) for mechanism in curator.plan.mechanisms)
-    logits = torch.nn.functional.linear(features[3000:], *transform.fold(*head))
-    torch.testing.assert_close(logits, torch.nn.functional.linear(transform(features[3000:]), *head), atol=2e-3, rtol=0)
-    return float((logits.argmax(1) == labels[3000:]).float().mean())
+class Scaled(torch.nn.Flatten):
+    """A backbone without weights, whose features are its input at some scale."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, pixels):
+        return super().forward(pixels) * self.scale
 
 
-def test_without_privacy_the_probe_matches_logistic_regression():
+@pytest.fixture
+def accuracy(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
+
+    def train(epsilon, scale=1.0):
+        features, labels = blobs(6000)
+        parts = zip(features.view(-1, 1, 4, 8).split(3000), labels.split(3000), strict=True)
+        data, test = (torch.utils.data.TensorDataset(*part) for part in parts)
+        keywords = {"model": Scaled(scale), "out": tmp_path_factory.mktemp("run"), "insecure_noise_seed": 0}
+        return hushtune.finetune(data, test=test, epsilon=epsilon, **keywords).metrics["accuracy"]
+
+    return train
+
+
+def test_without_privacy_the_probe_matches_logistic_regression(accuracy):
     features, labels = blobs(6000)
     reference = LogisticRegression(max_iter=500).fit(features[:3000], labels[:3000])
     assert accuracy(math.inf) >= reference.score(features[3000:], labels[3000:]) - 0.01
 
 
-def test_the_scale_of_the_features_does_not_matter():
+def test_the_scale_of_the_features_does_not_matter(accuracy):
     assert accuracy(3, 1e-3) == pytest.approx(accuracy(3, 1e3), abs=0.005)
     assert accuracy(3) > accuracy(math.inf) - 0.06
 
@@ -100,5 +112,5 @@ def test_the_scale_of_the_features_does_not_matter():
 def test_the_bound_holds_when_a_residual_underflows_beside_a_huge_row(size):
     rows, head = torch.zeros(size, 2), torch.zeros(100, 2)
     rows[:, 0], rows[:, 1], head[1:, 1] = 1e18, 1.0, -53.0
-    data = ProbeData(rows, torch.zeros(size, dtype=torch.int64), UnitIndex([0] * size))
+    data = ProbeData(rows, torch.zeros(size, dtype=torch.int64), UnitIndex([0] * size), TASK)
     assert float(data.clipped_sum(head, torch.tensor([0]), 1e-6).vector.double().norm()) <= 1.0001e-6

@@ -13,9 +13,9 @@ from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
 from hushtune.data import Data
 from hushtune.data.identity import data_identity
 from hushtune.errors import RunError
+from hushtune.federated.methods import check_name
 from hushtune.federated.partition import Partition, Sites
-from hushtune.federated.registry import check_name
-from hushtune.models.backbone import load_backbone
+from hushtune.models.sources import load_backbone
 from hushtune.options.audit import AuditOptions
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.simulate import SimulateOptions
@@ -25,6 +25,7 @@ from hushtune.runs.store import RunStore
 from hushtune.single_site.selection import read_public
 from hushtune.support import console
 from hushtune.support.files import read_json, write_json
+from hushtune.tasks import make_task
 
 RESULTS, REPORT = "audit.json", "report.html"
 
@@ -77,7 +78,7 @@ def _fine_tuning(
     source = training.model if module is None else module
     backbone = load_backbone(source, training.revision, training.image_size, training.seed, tensor_shape(data, module))
     public = None if training.public_data is None else read_public(training.public_data, data, training)
-    subject = Tuning(training, backbone, train.unit_count, len(train.classes), public)
+    subject = Tuning(training, backbone, train.unit_count, make_task(training.task, train.classes), public)
     return subject, Sites({LOCAL: train}, {LOCAL: data.test} if data.test else {})
 
 

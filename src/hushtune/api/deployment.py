@@ -72,8 +72,8 @@ def with_default_model(options: SubmitOptions) -> SubmitOptions:
     """A job always names its model, so that a site can look for it in its policy."""
     if options.model is not None:
         return options
-    from hushtune.federated.registry import learns_prompts
     from hushtune.models.prompting.model import DEFAULT_MODEL as DEFAULT_FOR_PROMPTS
+    from hushtune.options.registry import learns_prompts
 
     return options.model_copy(
         update={"model": DEFAULT_FOR_PROMPTS if learns_prompts(options.method) else DEFAULT_MODEL}

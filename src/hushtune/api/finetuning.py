@@ -10,10 +10,9 @@ from hushtune.api.inputs import check_publishable, ledger_name, read_data, split
 from hushtune.data import Data, ImageSet
 from hushtune.data.identity import data_identity
 from hushtune.errors import DataError
-from hushtune.inference.scores import score
-from hushtune.models.backbone import hash_weights, load_backbone
+from hushtune.models.backbone import hash_weights
 from hushtune.models.devices import choose_device
-from hushtune.models.export import export_model
+from hushtune.models.sources import load_backbone
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
@@ -24,17 +23,20 @@ from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_r
 from hushtune.runs.lineage import parent_statements
 from hushtune.runs.release import Run
 from hushtune.single_site.monitor import Monitor, require_tensorboard
-from hushtune.single_site.recipe import BACKBONE, Recipe, choose_recipe, poor_prospects
 from hushtune.single_site.selection import PublicSelector, read_public
 from hushtune.single_site.tuning import FineTuning
 from hushtune.support import console
+from hushtune.tasks import make_task
 from hushtune.training.distributed import join_ranks
+from hushtune.training.learners.network import BACKBONE
+from hushtune.training.recipe import Recipe, choose_recipe, poor_prospects
 
 _PARTY = "local"
 _CHECKPOINT = "checkpoint.safetensors"
 _SHARED_BY_RANKS = {
     "epsilon",
     "delta",
+    "task",
     "tune",
     "lp_share",
     "epochs",
@@ -79,7 +81,7 @@ class Job:
         shape = tensor_shape(data, module)
         self._backbone = load_backbone(source, options.revision, options.image_size, options.seed, shape)
         units, classes = data.train.unit_count, len(data.train.classes)
-        self._recipe = choose_recipe(options, self._backbone, units, classes)
+        self._recipe = choose_recipe(options, options.tune, self._backbone, units, classes)
         plan = self._recipe.plan(units, options.epsilon, options.delta)
         fingerprints = {
             "data": data.train.fingerprint(),
@@ -141,9 +143,7 @@ class Job:
             ranks.require_same({"seed": self.options.seed})
 
     def _tuning(self, recipe: Recipe) -> FineTuning:
-        options, private = self.options, self.proposal.plans[_PARTY].private
-        classes = len(self.data.train.classes)
-        return FineTuning(self._backbone, recipe, classes, self._device, private, options.precision, options.seed)
+        return FineTuning(self._backbone, make_task(self.options.task, self.data.train.classes), recipe, self.options)
 
     def _train(self, tuning: FineTuning, plan: Plan, ranks: Ranks) -> dict[str, Any]:
         """Returns the watchers by name."""
@@ -156,7 +156,7 @@ class Job:
             images = self.data.test or self.data.train
             watchers["monitor"] = Monitor(self._backbone, images, recipe.backbone, self._device, log)
         if recipe.backbone and self._public:
-            watchers["selector"] = PublicSelector(tuning, self._public, recipe.backbone.steps, options.patience)
+            watchers["selector"] = PublicSelector(tuning.model, self._public, recipe.backbone.steps, options.patience)
         path = private / _CHECKPOINT
         state: dict[str, Any] = ranks.on_first(lambda: load_state(path) if path.exists() else {})
         curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
@@ -181,15 +181,13 @@ class Job:
     def _finish(self, folder: RunFolder, tuning: FineTuning, watchers: dict[str, Any], seconds: float) -> Run:
         from hushtune.reporting.finetuning import write_report
 
-        classes, test, recipe = self.data.train.classes, self.data.test, tuning.recipe
+        test, recipe = self.data.test, tuning.recipe
         metrics: dict[str, Any] = {"accuracy": None, "method": recipe.tune, "tune": recipe.tune, "seconds": seconds}
         metrics |= {"settings": recipe.to_json(), "skipped": len(self.data.skipped)}
         if test is not None:
-            metrics |= score(tuning.logits(test), test.labels, classes) | {"test_fingerprint": test.fingerprint()}
+            metrics |= tuning.model.scores(test) | {"test_fingerprint": test.fingerprint()}
         for watcher in watchers.values():
             metrics |= watcher.metrics()
         folder.write_metrics(metrics)
         write_report(folder.private / "report.html", metrics, folder.statement(), watchers.get("monitor"))
-        return folder.publish(
-            lambda place: export_model(self._backbone, *tuning.raw_head(), classes, place) | {"method": recipe.tune}
-        )
+        return folder.publish(lambda place: tuning.model.export(place) | {"method": recipe.tune})

@@ -9,12 +9,13 @@ from torch import nn
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.data.identity import data_identity
 from hushtune.errors import OptionError
+from hushtune.federated import methods
 from hushtune.federated import metrics as figures
-from hushtune.federated import registry
 from hushtune.federated.parties import make_plans
 from hushtune.federated.partition import Partition, Sites
 from hushtune.federated.protocol import Federation, Method
 from hushtune.federated.simulation import Simulation
+from hushtune.options.registry import learns_prompts
 from hushtune.options.simulate import SimulateOptions
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
 from hushtune.runs.lineage import parent_statements
@@ -52,7 +53,7 @@ class Job:
                 return Run.read(folder.path)
             method = self.method
             if self.proposal.options.resume and folder.settings != method.settings:
-                method = registry.build_method(method.federation, folder.settings, self.model)
+                method = methods.build_method(method.federation, folder.settings, self.model)
             simulation = Simulation(method, self.sites.train, folder.plans).run(folder.private / CHECKPOINT)
             self._report(simulation, folder)
             run = folder.publish(simulation.export)
@@ -67,7 +68,7 @@ class Job:
             metrics |= figures.fairness(metrics["sites"], self.twin.metrics["sites"])
         metrics = {"method": name, **metrics, "settings": simulation.method.settings, "diagnostics": diagnostics}
         folder.write_metrics(metrics | {"test_fingerprint": self.test_fingerprint})
-        if registry.learns_prompts(name):
+        if learns_prompts(name):
             from hushtune.reporting.prompts import write_report
         else:
             from hushtune.reporting.federation import write_report
@@ -76,7 +77,7 @@ class Job:
 
 def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None, test: Any = None) -> Job:
     """``data`` may be a ``Data`` that is loaded already. ``model`` and ``test`` stand in for those options."""
-    registry.check_name(options.method)
+    methods.check_name(options.method)
     partition = Partition.parse(options.partition, options.sites, options.group_column)
     loaded = read_data(data, options, test)
     train = loaded.train
@@ -84,7 +85,7 @@ def prepare(data: Any, options: SimulateOptions, model: nn.Module | None = None,
     check_publishable(loaded, options, None if options.public_site_names else sites.names_problem)
     federation = sites.federation(options, loaded.named_classes, tensor_shape(loaded, model))
     twin = _twin(options, federation)
-    method = registry.build_method(federation, model=model)
+    method = methods.build_method(federation, model=model)
     plans = make_plans(method)
     fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
     source = options.model if model is None else model

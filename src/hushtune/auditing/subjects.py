@@ -11,20 +11,19 @@ from torch import nn
 from hushtune.auditing.datasets import AuditData
 from hushtune.auditing.hooks import HookedCurator, Hooks
 from hushtune.data import ImageSet
-from hushtune.federated.clustered.probe_task import ProbeTask
+from hushtune.federated.methods import build_method
 from hushtune.federated.parties import make_plans
 from hushtune.federated.protocol import Federation, Method, SiteHalf
-from hushtune.federated.registry import build_method
 from hushtune.federated.simulation import Simulation
 from hushtune.models.backbone import Backbone
-from hushtune.models.devices import choose_device
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
-from hushtune.single_site.recipe import choose_recipe
 from hushtune.single_site.selection import PublicSelector
 from hushtune.single_site.tuning import FineTuning
+from hushtune.tasks import Task
+from hushtune.training.recipe import choose_recipe
 
 LOCAL = "local"
 
@@ -47,41 +46,37 @@ class Tuning:
     """``hushtune finetune``. Building one runs the preflight."""
 
     def __init__(
-        self, options: FinetuneOptions, backbone: Backbone, units: int, classes: int, public: ImageSet | None = None
+        self, options: FinetuneOptions, backbone: Backbone, units: int, task: Task, public: ImageSet | None = None
     ) -> None:
-        self._options, self._backbone, self._classes, self._public = options, backbone, classes, public
-        self._recipe = choose_recipe(options, backbone, units, classes)
+        self._options, self._backbone, self._task, self._public = options, backbone, task, public
+        self._recipe = choose_recipe(options, options.tune, backbone, units, len(task.classes))
         self.name, self._frozen = self._recipe.tune, self._recipe.backbone is None
         self.plans: Mapping[str, Plan] = {LOCAL: self._recipe.plan(units, options.epsilon, options.delta)}
         self._unused: FineTuning | None = self._build()
-        self.quick = self._frozen and self._unused.encoder.identity is not None
+        self.quick = self._frozen and self._unused.model.encoder.identity is not None
 
     def resized(self, units: Mapping[str, int]) -> "Tuning":
         options = self._options.model_copy(update={"tune": self._recipe.tune})
-        return Tuning(options, self._backbone, units[LOCAL], self._classes, self._public)
+        return Tuning(options, self._backbone, units[LOCAL], self._task, self._public)
 
     def _build(self) -> FineTuning:
-        options, private = self._options, self.plans[LOCAL].private
         backbone = self._backbone if self._frozen else copy.deepcopy(self._backbone)
-        device = choose_device(options.device)
-        return FineTuning(backbone, self._recipe, self._classes, device, private, options.precision, options.seed)
+        return FineTuning(backbone, self._task, self._recipe, self._options)
 
     def _fresh(self) -> FineTuning:
         if self._frozen:  # A probe overwrites the head and changes nothing else, so the encoder can be shared.
             assert self._unused is not None
-            return copy.copy(self._unused)
+            return self._unused
         tuning, self._unused = self._unused or self._build(), None
         return tuning
 
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
         tuning, dataset, selector = self._fresh(), datasets[LOCAL], None
         if self._public and self._recipe.backbone:
-            selector = PublicSelector(tuning, self._public, self._recipe.backbone.steps, self._options.patience)
+            selector = PublicSelector(tuning.model, self._public, self._recipe.backbone.steps, self._options.patience)
         curator = HookedCurator(Curator(self.plans[LOCAL], Randomness(noise_seed)), LOCAL, dataset.present, hooks)
         tuning.fit(dataset.images, curator, selector=selector)
-        if self._frozen:  # The training encoder's features are in the cache already.
-            return lambda _, images: nn.functional.linear(tuning.encoder.extract(images), *tuning.raw_head())
-        return lambda _, images: tuning.logits(images)
+        return lambda _, images: tuning.model.outputs(images, as_in_training=True)
 
 
 class Federating:
@@ -89,8 +84,8 @@ class Federating:
 
     def __init__(self, federation: Federation, module: nn.Module | None = None) -> None:
         self._module, self._method = module, build_method(federation, model=module)
-        self.name, task = federation.options.method, getattr(self._method, "task", None)
-        self.quick = isinstance(task, ProbeTask) and task.encoder.identity is not None
+        self.name, learners = federation.options.method, getattr(self._method, "learners", None)
+        self.quick = learners is not None and learners.model.frozen and learners.model.encoder.identity is not None
         self.plans: Mapping[str, Plan] = make_plans(self._method)
 
     def resized(self, units: Mapping[str, int]) -> "Federating":

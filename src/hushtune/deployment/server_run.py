@@ -15,7 +15,7 @@ from hushtune.deployment.codes import MEANINGS, Code, Refusal
 from hushtune.deployment.request_queue import RequestQueue
 from hushtune.deployment.terms import Introduction, Job, Strict, Terms
 from hushtune.errors import RunError
-from hushtune.federated import messages, registry
+from hushtune.federated import messages, methods
 from hushtune.federated.loop import run_rounds
 from hushtune.federated.parties import Server, make_plans
 from hushtune.federated.protocol import Federation, Message, Method
@@ -120,7 +120,7 @@ class ServerRun:
     def _agree(self) -> tuple[Agreement, Method]:
         """No site is charged until enough of them have shown a plan that their ledgers would take."""
         job, least = self.job, self.job.min_sites
-        registry.check_name(jobs.check_options(job.options).method)
+        methods.check_name(jobs.check_options(job.options).method)
         hello = {"verb": "hello", "terms": Terms(run=job.run, options=job.options).model_dump()}
         sites = self._ask(
             hello, dict.fromkeys(job.sites, b""), lambda _, head, __: Introduction(**head), least, _HELLO_SECONDS
@@ -165,7 +165,7 @@ class ServerRun:
         options = jobs.localised(
             jobs.check_options(terms.options), self._model_folder, insecure_noise_seed=first.insecure_noise_seed
         )
-        return registry.build_method(Federation(options, first.classes, terms.units, first.named_classes), settings)
+        return methods.build_method(Federation(options, first.classes, terms.units, first.named_classes), settings)
 
     def _proposal(self, agreement: Agreement, method: Method) -> Proposal:
         """The server holds no data, so its ledger is only a record of runs."""

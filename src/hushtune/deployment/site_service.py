@@ -20,7 +20,7 @@ from hushtune.deployment import wire
 from hushtune.deployment.codes import Code, Refusal, refusal_packet
 from hushtune.deployment.terms import Introduction, Strict, Terms
 from hushtune.errors import BudgetError, HushtuneError, OptionError, RunError
-from hushtune.federated import registry
+from hushtune.federated import methods
 from hushtune.federated.messages import MessageError
 from hushtune.federated.parties import DurableSite, Site, make_plans
 from hushtune.federated.protocol import Federation, Method
@@ -65,8 +65,8 @@ class SiteService:
     """Use it from one thread. It reads the data once, so no job has a say in what is read."""
 
     def __init__(self, policy: SitePolicy) -> None:
-        if unknown := [name for name in policy.methods if name not in registry.METHODS]:
-            raise OptionError(f"There is no method {unknown[0]!r}. A policy may list {', '.join(registry.METHODS)}.")
+        if unknown := [name for name in policy.methods if name not in methods.METHODS]:
+            raise OptionError(f"There is no method {unknown[0]!r}. A policy may list {', '.join(methods.METHODS)}.")
         self.policy, self.ledger = policy, Ledger(policy.ledger)
         self.limit = int(policy.max_message_mb * wire.MEGABYTE)
         self.data = load_data(policy.data, policy, policy.test)
@@ -172,7 +172,7 @@ class SiteService:
         local = {name: getattr(policy, name) for name in LOCAL_OPTIONS}
         options = jobs.localised(options, policy.model_folder, **local)
         try:
-            method = registry.build_method(Federation(options, train.classes, terms.units, self.data.named_classes))
+            method = methods.build_method(Federation(options, train.classes, terms.units, self.data.named_classes))
             if (steps := sum(request.count for request in method.budget(policy.name))) > policy.max_steps:
                 raise OptionError(f"The job plans {steps:,} steps, which is over the policy's max_steps.")
             plan = make_plans(method, [policy.name])[policy.name]
@@ -229,7 +229,7 @@ class SiteService:
             self._check_promise(plan, promise)
             self._check_trust(plan)
             if not jobs.about_equal(folder.settings, method.settings, 0.0):  # The defaults have changed since.
-                method = registry.build_method(method.federation, folder.settings)
+                method = methods.build_method(method.federation, folder.settings)
             console.note(f"Run {terms.run}: {options.method} at epsilon {rounded_up(plan.epsilon)}")
             durable = DurableSite(Site(method, policy.name, train, plan), folder.private / "site.safetensors")
             sealed = self.ledger.sealed()

@@ -45,7 +45,8 @@ class Site:
         if images.unit_count != plan.units:
             raise RunError(f"The plan of '{name}' was made for another number of units. Start a new run.")
         self.method, self.name = method, name
-        self.curator = Curator(plan, Randomness(method.federation.options.insecure_noise_seed, stream=name))
+        stream = name if len(method.federation.units) > 1 else ""  # Under a seed, one site draws as finetune does.
+        self.curator = Curator(plan, Randomness(method.federation.options.insecure_noise_seed, stream))
         self.half = method.site(name, images, self.curator)
         self.answered = -1  # The latest round.
 

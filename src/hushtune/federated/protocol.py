@@ -17,6 +17,7 @@ from hushtune.privacy.calibration import Request
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
+from hushtune.tasks import Task, make_task
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -39,6 +40,10 @@ class Federation:
     named_classes: bool = True
     true_groups: Mapping[str, int] | None = None
     input_shape: tuple[int, ...] | None = None  # Of the tensors that a user's Dataset feeds to a user's module.
+
+    @property
+    def task(self) -> Task:
+        return make_task(self.options.task, self.classes)
 
 
 class Half(Protocol):

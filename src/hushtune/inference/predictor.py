@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,14 @@ from torch import nn
 
 from hushtune.data import ImageSet, read_image, to_rgb
 from hushtune.errors import DataError, OptionError, RunError
-from hushtune.inference.scores import score
 from hushtune.models.backbone import logits_of
 from hushtune.models.devices import choose_device
-from hushtune.models.export import import_model
 from hushtune.models.features import FastLinear, Inputs
-from hushtune.models.preprocess import Preprocess
+from hushtune.models.sources import source_named
 from hushtune.runs.checkpoint import load_tensors
 from hushtune.runs.release import find_weights, read_description
 from hushtune.support import console
+from hushtune.tasks import Task, make_task
 
 Picture = str | os.PathLike[str] | Image.Image | torch.Tensor
 Scorer = Callable[[torch.Tensor], torch.Tensor]
@@ -30,21 +28,22 @@ Scorer = Callable[[torch.Tensor], torch.Tensor]
 class Predictor:
     """Takes paths or PIL images. A user's own module also takes the tensors that it was trained on."""
 
-    def __init__(self, scorer: Scorer, inputs: Inputs, classes: Sequence[str], device: torch.device) -> None:
-        self.classes = list(classes)
+    def __init__(self, scorer: Scorer, inputs: Inputs, task: Task, device: torch.device) -> None:
+        self.classes, self.task, self._task = list(task.classes), task.name, task
         self._scorer, self._inputs, self._device = scorer, inputs, device
 
     def predict(self, images: Picture | Iterable[Picture]) -> list[str]:
-        return [self.classes[index] for index in self.predict_proba(images).argmax(1)]
+        return self._task.answers(torch.from_numpy(self.predict_proba(images)))
 
     def predict_proba(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
         """A row for each image, and a column for each of ``classes``."""
         items = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
-        return self._logits(len(items), lambda chosen: self._pixels([items[i] for i in chosen])).softmax(1).numpy()
+        logits = self._logits(len(items), lambda chosen: self._pixels([items[i] for i in chosen]))
+        return self._task.probabilities(logits).numpy()
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         logits = self._logits(len(images), lambda chosen: self._inputs(images, chosen))
-        return score(logits, images.labels, self.classes)
+        return self._task.scores(logits, torch.from_numpy(images.labels))
 
     def _pixels(self, items: list[Any]) -> torch.Tensor:
         if self._inputs.own_tensors and all(isinstance(item, torch.Tensor) for item in items):
@@ -81,20 +80,28 @@ def load(
     """
     folder, place = find_weights(path), choose_device(device)
     description = read_description(folder)
-    site = _choose_site(description, site)
+    site, task = _choose_site(description, site), description.get("task", "single")
     if description["kind"] == "prompts":
         from hushtune.inference.prompts import load_scorer
 
         scorer, preprocess, names = load_scorer(folder, description, site, classes, place, model)
-        return Predictor(scorer, Inputs(preprocess), names, place)
+        return Predictor(scorer, Inputs(preprocess), make_task(task, names), place)
     if classes is not None and list(classes) != description["classes"]:
         raise OptionError("Only a learned prompt can take new class names. Leave --classes out for this model.")
-    module = model if isinstance(model, nn.Module) else None
+    about, subfolder, head = description, "", None
     if description["kind"] == "sites":
-        network, preprocess, kind = _site_model(folder, description, site, module)
-    else:
-        (network, preprocess), kind = import_model(folder, description, module), description["kind"]
-    return Predictor(network.to(place), Inputs(preprocess, own_tensors=kind == "module"), description["classes"], place)
+        if site is None:
+            raise RunError(f"{folder} holds no site's model. Use the run folder of one of the sites.")
+        subfolder, head = description["sites"][site]["model"], description["sites"][site]["head"]
+        about = description["models"][subfolder]
+    source = source_named(about["kind"])
+    network, preprocess = source.restore(folder / subfolder, about, model if isinstance(model, nn.Module) else None)
+    if head is not None:
+        heads, _ = load_tensors(folder / "heads.safetensors")
+        layer = network.get_submodule(about["head"] or "head")
+        layer.load_state_dict({name: heads[f"{head}.{name}"] for name in ("weight", "bias")})
+    inputs = Inputs(preprocess, own_tensors=source.takes_tensors)
+    return Predictor(network.to(place), inputs, make_task(task, description["classes"]), place)
 
 
 def _choose_site(description: Mapping[str, Any], site: str | None) -> str | None:
@@ -111,18 +118,3 @@ def _choose_site(description: Mapping[str, Any], site: str | None) -> str | None
     if any(entry != sites[first] for entry in sites.values()):
         raise OptionError(f"The sites of this run have different models. Choose one with --site: {listed}.")
     return str(first)
-
-
-def _site_model(
-    folder: Path, description: Mapping[str, Any], site: str | None, module: nn.Module | None
-) -> tuple[nn.Module, Preprocess, str]:
-    if site is None:
-        raise RunError(f"{folder} holds no site's model. Use the run folder of one of the sites.")
-    entry = description["sites"][site]
-    about = description["models"][entry["model"]]
-    network, preprocess = import_model(folder / entry["model"], about, module)
-    if entry["head"] is not None:
-        heads, _ = load_tensors(folder / "heads.safetensors")
-        head = network.get_submodule(about["head"] or "head")
-        head.load_state_dict({name: heads[f"{entry['head']}.{name}"] for name in ("weight", "bias")})
-    return network, preprocess, about["kind"]

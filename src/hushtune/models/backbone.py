@@ -1,23 +1,19 @@
 """A backbone: a network with its head taken off, so that it maps pixels to features."""
 
-import copy
 import hashlib
 import json
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from hushtune.errors import ModelError
-from hushtune.models.cnn import SmallCNN
-from hushtune.models.hub import from_pretrained
-from hushtune.models.positions import fit_positions
-from hushtune.models.preprocess import Preprocess, load_processor
-from hushtune.options.training import DEFAULT_MODEL
+from hushtune.models.preprocess import Preprocess
 from hushtune.support.digests import module_digests
 
-Kind = Literal["transformers", "cnn", "module"]
-_USUAL_SIZES = (224, 28, 32, 64, 96, 128, 256)
+if TYPE_CHECKING:
+    from hushtune.models.sources import ModelSource
+
 _INCIDENTAL_SETTINGS = {"id2label", "label2id", "_name_or_path", "architectures", "transformers_version"}
 
 
@@ -38,14 +34,15 @@ class Backbone(nn.Module):
         self,
         network: nn.Module,
         preprocess: Preprocess,
-        kind: Kind,
+        source: "ModelSource",
         name: str,
         processor: Any = None,
         input_shape: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__()
         self.network: Any = network.eval()
-        self.preprocess, self.kind, self.name, self.processor = preprocess, kind, name, processor
+        self.preprocess, self.source, self.name, self.processor = preprocess, source, name, processor
+        self.public_name = source.public_name(name)
         self.input_shape = input_shape or preprocess.shape
         self.inherited = module_digests(network)  # What the model knew before it saw this run's data.
         self.adapters_are_ours = False  # Then they and the head are all that differs from the given model.
@@ -67,11 +64,17 @@ class Backbone(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return logits_of(self.network(pixels)).flatten(1)
 
+    @property
+    def from_scratch(self) -> bool:
+        return self.source.from_scratch(sum(parameter.numel() for parameter in self.parameters()))
+
     def identity(self) -> str:
         """A hash of the weights, the architecture and the preprocessing."""
-        config = self.network.config.to_diff_dict() if self.kind == "transformers" else {}
+        config = self.network.config.to_diff_dict() if self.source.stock else {}
         settings = {key: value for key, value in config.items() if key not in _INCIDENTAL_SETTINGS}
-        return hash_weights(self, json.dumps([self.kind, settings, repr(self.preprocess)], sort_keys=True, default=str))
+        return hash_weights(
+            self, json.dumps([self.source.kind, settings, repr(self.preprocess)], sort_keys=True, default=str)
+        )
 
 
 def hash_weights(module: nn.Module, context: str = "") -> str:
@@ -103,71 +106,19 @@ def _find_head(network: nn.Module, pixels: torch.Tensor) -> tuple[str | None, in
     return None, output[0].numel()
 
 
-def load_backbone(
-    model: str | nn.Module | None,
-    revision: str | None = None,
-    image_size: int | None = None,
-    seed: int = 0,
-    input_shape: tuple[int, ...] | None = None,
-) -> Backbone:
-    """Load a hub id, a folder, ``cnn`` or a copy of a module. ``input_shape`` is for a module fed tensors."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        if isinstance(model, nn.Module):
-            backbone = _from_module(copy.deepcopy(model).cpu().float().eval(), image_size, input_shape)
-            backbone.own_code = True
-            return backbone
-        if model == "cnn":
-            preprocess = Preprocess.for_cnn(image_size)
-            return Backbone(SmallCNN(2, preprocess.size), preprocess, "cnn", "cnn")
-        return _from_transformers(model or DEFAULT_MODEL, revision, image_size)
+def with_head(network: nn.Module, place: str | None, head: nn.Module) -> nn.Module:
+    if place is None:
+        return _Topped(network, head)
+    network.set_submodule(place, head)
+    return network
 
 
-def _from_transformers(model: str, revision: str | None, image_size: int | None) -> Backbone:
-    from transformers import AutoModelForImageClassification
+class _Topped(nn.Module):
+    """A user's module that has no head of its own, under ours."""
 
-    network, report = from_pretrained(
-        AutoModelForImageClassification, model, revision, dtype=torch.float32, output_loading_info=True
-    )
-    missing = sorted(key for key in report["missing_keys"] if "classifier" not in key)
-    if missing:
-        raise ModelError(
-            f"The weights of '{model}' lack {len(missing)} tensors, such as {missing[0]}. "
-            "Download the model again, or check that its config.json belongs to these weights."
-        )
-    return _stock_backbone(network, load_processor(model, revision, image_size), model)
+    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
 
-
-def _stock_backbone(network: nn.Module, processor: Any, name: str) -> Backbone:
-    preprocess = Preprocess.from_processor(processor)
-    fit_positions(network, preprocess.size)
-    backbone = Backbone(network, preprocess, "transformers", name, processor)
-    if backbone.head_name is None:
-        raise ModelError(
-            f"The model '{name}' doesn't end in one linear classifier, so a release couldn't be exported. "
-            "Use a model such as DINOv2, ViT, ResNet or SigLIP."
-        )
-    return backbone
-
-
-def _from_module(network: nn.Module, image_size: int | None, input_shape: tuple[int, ...] | None) -> Backbone:
-    name = type(network).__name__
-    if input_shape is not None:
-        side, channels = input_shape[-1], 1 if len(input_shape) < 3 else input_shape[0]
-        preprocess = Preprocess(side, side, mean=(0.0,) * channels, std=(1.0,) * channels)
-        return Backbone(network, preprocess, "module", name, input_shape=input_shape)
-    if getattr(network, "name_or_path", None) and name.endswith("ForImageClassification"):
-        source = str(network.name_or_path)
-        return _stock_backbone(network, load_processor(source, None, image_size), source)
-    # The module is asked which input it takes, because nothing may depend on the sizes of private images.
-    configured = getattr(getattr(network, "config", None), "image_size", None)
-    known = image_size or configured
-    errors = []
-    for side in (known,) if known else _USUAL_SIZES:
-        for channels in (3, 1):
-            preprocess = Preprocess(side, side, mean=(0.0,) * channels, std=(1.0,) * channels)
-            try:
-                return Backbone(network, preprocess, "module", name)
-            except ModelError as error:
-                errors.append(error)
-    raise errors[0]
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.head(logits_of(self.backbone(pixels)).flatten(1))

@@ -27,6 +27,7 @@ from hushtune.support import console, products
 from hushtune.support.allocator import keep_freed_memory
 
 _SECONDS_BETWEEN_WRITES = 3.0
+Map = Callable[..., Iterable[Any]]
 
 
 class Pictures(Protocol):
@@ -55,15 +56,19 @@ class Inputs:
     reduced: bool = False  # Decode large JPEGs at a fraction of their size.
     own_tensors: bool = False  # A user's module gets the tensors that the user's Dataset yields.
 
-    def __call__(
-        self, images: Pictures, indices: Sequence[int], each: Callable[..., Iterable[Any]] = map
-    ) -> torch.Tensor:
-        if self.own_tensors and hasattr(images.source, "tensor"):
+    def passes_tensors(self, images: Pictures) -> bool:
+        return self.own_tensors and hasattr(images.source, "tensor")
+
+    def fitted(self, images: Pictures, indices: Sequence[int], each: Map = map) -> torch.Tensor:
+        """The pictures at the network's size, as bytes."""
+        at_least = 2 * self.preprocess.resize if self.reduced else None
+        return stack_pictures(each(lambda index: self.preprocess.fit(images.image(index, at_least)), indices))
+
+    def __call__(self, images: Pictures, indices: Sequence[int], each: Map = map) -> torch.Tensor:
+        if self.passes_tensors(images):
             batch = torch.stack([torch.as_tensor(images.source.tensor(int(images.rows[i]))) for i in indices]).float()
             return batch.rot90(images.quarter_turns, (-2, -1)) if images.quarter_turns else batch
-        at_least = 2 * self.preprocess.resize if self.reduced else None
-        fitted = each(lambda index: self.preprocess.fit(images.image(index, at_least)), indices)
-        return self.preprocess.normalise(stack_pictures(fitted))
+        return self.preprocess.normalise(self.fitted(images, indices, each))
 
 
 class FastLinear(torch.overrides.TorchFunctionMode):
@@ -93,8 +98,8 @@ class Encoder:
         cls, backbone: Backbone, device: torch.device, precision: str | None = None, cached: bool = True
     ) -> "Encoder":
         """With a ``precision``, the fast encoder for training images; without, exactly what prediction does."""
-        stock = backbone.kind == "transformers"
-        inputs = Inputs(backbone.preprocess, precision is not None, backbone.kind == "module")
+        stock = backbone.source.stock
+        inputs = Inputs(backbone.preprocess, precision is not None, backbone.source.takes_tensors)
         bfloat16 = stock and precision is not None and use_bfloat16(precision, device)
         cached = cached and stock and not backbone.own_code  # A module's code can't be hashed.
         identity = backbone.identity() if cached else None
@@ -168,9 +173,8 @@ class Encoder:
         saved = time.monotonic()
         with console.progress(title, len(missing)) as advance:
             for indices, pixels in self._batches(images, missing):
-                features[indices] = self.encode(pixels[: len(indices)] if self.own_code else pixels)[
-                    : len(indices)
-                ].numpy()
+                rows = slice(len(indices))
+                features[indices] = self.encode(pixels[rows] if self.own_code else pixels)[rows].numpy()
                 unsaved += indices
                 if cache and (indices[-1] == missing[-1] or time.monotonic() - saved > _SECONDS_BETWEEN_WRITES):
                     cache.write([images.digests[i] for i in unsaved], features[unsaved])

@@ -5,8 +5,9 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from hushtune.options.base import flag
-from hushtune.options.finetune import FinetuneOptions, Tune
+from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.simulate import SimulateOptions
+from hushtune.options.training import Tune
 
 FEWEST_CANARIES = 16
 # A training's options file may hold these. They change nothing that is learned, so an audit passes over them.
@@ -58,6 +59,4 @@ class AuditOptions(FinetuneOptions, SimulateOptions):
         """What ``finetune`` or ``simulate`` would be given."""
         kind = SimulateOptions if self.federated else FinetuneOptions
         given = {name: getattr(self, name) for name in self.model_fields_set & kind.model_fields.keys()}
-        if self.tune == "auto":
-            given.pop("tune", None)
         return kind.build(**given)

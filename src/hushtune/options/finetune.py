@@ -1,22 +1,19 @@
 """Options of fine-tuning at one site."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from hushtune.options.training import TrainingOptions
-
-Tune = Literal["auto", "lp", "fft", "lp-fft", "lora", "lp-lora"]
+from hushtune.options.registry import tune_modes
+from hushtune.options.training import TrainingOptions, Tune, check_lp_share
 
 
 class FinetuneOptions(TrainingOptions):
-    tune: Tune = Field("auto", description="What trains: a probe (lp), all weights (fft), adapters, or lp first.")
-    lp_share: float | None = Field(
-        None, gt=0, lt=1, description="The probe's share of the budget in lp-fft and lp-lora. Default: a rule."
-    )
-    epochs: float | None = Field(
-        None, gt=0, le=1e5, description="Passes over the data: of the backbone, or under --tune lp of the probe."
+    tune: Tune = Field(
+        "auto",
+        description="What trains: a linear probe (lp), all weights (fft), adapters (lora), or the probe first. "
+        f"One of: {', '.join(tune_modes())}.",
     )
     monitor: bool = Field(True, description="Measure feature distortion while the backbone trains.")
     tensorboard: bool = Field(False, description="Also log the monitor to private/tensorboard.")
@@ -29,8 +26,7 @@ class FinetuneOptions(TrainingOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.lp_share is not None and self.tune in ("lp", "fft", "lora"):
-            raise ValueError(f"--lp-share has no meaning with --tune {self.tune}. Use lp-fft or lp-lora, or drop it.")
+        check_lp_share(self.lp_share, self.tune)
         if self.patience is not None and self.public_data is None:
             raise ValueError("--patience needs --public-data: private data may not decide when training stops.")
         if self.public_data is not None and self.tune == "lp":

@@ -1,12 +1,12 @@
 """Options of a federation, simulated or deployed."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from hushtune.options.prompts import PromptOptions
-from hushtune.options.training import TrainingOptions
+from hushtune.options.training import TaskName, TrainingOptions, Tune, check_lp_share
 
 
 def _as_in_training(name: str) -> Any:
@@ -21,6 +21,9 @@ class MethodOptions(PromptOptions):
     """All that a federated method reads. It holds no partition and no local path, so it can travel to sites."""
 
     epsilon: float = _as_in_training("epsilon")
+    task: TaskName = _as_in_training("task")
+    lp_share: float | None = _as_in_training("lp_share")
+    epochs: float | None = _as_in_training("epochs")
     delta: float | None = _as_in_training("delta")
     model: str | None = _as_in_training("model")
     revision: str | None = _as_in_training("revision")
@@ -39,10 +42,18 @@ class MethodOptions(PromptOptions):
         description="Clustered: rc-dpfl, fedavg, local, mr-mtl, ifca, kmeans, oracle. "
         "Prompts: dp-fpl, promptfl, fedotp, fedpgp.",
     )
-    rounds: int | None = Field(None, ge=1, le=100_000, description="Rounds of training. Default: the method's own.")
-    local_epochs: int = Field(1, ge=1, le=10_000, description="A site's passes over its data in a round.")
-    tune: Literal["lp", "lora", "fft"] | None = Field(
-        None, description="What a clustered method trains. Default: lp, or fft for cnn or a small module."
+    rounds: int | None = Field(
+        None,
+        ge=1,
+        le=100_000,
+        description="Rounds of training. A clustered method then trains by local DP-SGD. Default: the method's own.",
+    )
+    local_epochs: int = Field(
+        1, ge=1, le=10_000, description="A site's passes over its data in a round of local DP-SGD."
+    )
+    tune: Tune | None = Field(
+        None,
+        description="What a clustered method trains, as in finetune. Default: lp, or fft for cnn or a small module.",
     )
     clusters: int | Literal["auto"] = Field("auto", description="The number of clusters, or auto.")
     cluster_rule: Literal["noise", "mss"] = Field(
@@ -55,6 +66,19 @@ class MethodOptions(PromptOptions):
         None, ge=1, description="rc-dpfl: the last round before sites choose by loss. Default: from the overlap."
     )
     pull: float | None = Field(None, ge=0, description="mr-mtl: the strength of the pull to the mean model.")
+
+    @property
+    def asks_for_local_sgd(self) -> bool:
+        """Whether an option is given that describes rounds of plain DP-SGD at each site, as in RC-DPFL's paper."""
+        given = (self.rounds, self.lr, self.first_batch_size, self.soft_rounds, self.pull)
+        return self.epochs is None and (self.local_epochs > 1 or any(value is not None for value in given))
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        check_lp_share(self.lp_share, self.tune)
+        if self.epochs is not None and (self.rounds is not None or self.local_epochs > 1):
+            raise ValueError("Give the length of training either as --epochs, or as --rounds and --local-epochs.")
+        return self
 
     @field_validator("clusters", mode="before")
     @classmethod

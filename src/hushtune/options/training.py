@@ -2,13 +2,21 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hushtune.options.data import DataOptions
+from hushtune.options.registry import TASKS, one_of, tune_modes
 
 DEFAULT_MODEL = "facebook/dinov2-small"
+TaskName = Annotated[str, one_of(TASKS.keys)]
+Tune = Annotated[str, one_of(tune_modes)]
+
+
+def check_lp_share(lp_share: float | None, tune: str | None) -> None:
+    if lp_share is not None and tune != "auto" and not str(tune).startswith("lp-"):
+        raise ValueError(f"--lp-share has no meaning with --tune {tune or 'unset'}. Use lp-fft or lp-lora, or drop it.")
 
 
 class TrainingOptions(DataOptions):
@@ -20,6 +28,7 @@ class TrainingOptions(DataOptions):
         description="The privacy budget, such as 1 or 8; inf trains without privacy.",
     )
     out: Path = Field(description="A new folder for the results.")
+    task: TaskName = Field("single", description=f"What is predicted. One of: {', '.join(TASKS)}.")
     delta: float | None = Field(
         None, gt=0, lt=1, description="The chance that the guarantee fails. Default: min(1e-5, 1/10N)."
     )
@@ -34,6 +43,12 @@ class TrainingOptions(DataOptions):
         None, ge=4, le=4096, description="The side of the model's input, in pixels. Default: the model's own."
     )
     test: Path | None = Field(None, description="Test data. Default: the test split of DATA, if it has one.")
+    lp_share: float | None = Field(
+        None, gt=0, lt=1, description="The probe's share of the budget in lp-fft and lp-lora. Default: a rule."
+    )
+    epochs: float | None = Field(
+        None, gt=0, le=1e5, description="Passes over the data: of the backbone, or under --tune lp of the probe."
+    )
     batch_size: int | None = Field(None, ge=1, description="The expected number of units in a step.")
     lr: float | None = Field(None, gt=0, description="The step size. Default: a rule of public quantities.")
     max_grad_norm: float | None = Field(

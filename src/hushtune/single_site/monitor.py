@@ -13,11 +13,11 @@ import torch
 
 from hushtune.data import ImageSet
 from hushtune.errors import OptionError
+from hushtune.models.adapters import adapted_layers
 from hushtune.models.backbone import Backbone
-from hushtune.models.classifier import adapted_layers
 from hushtune.models.features import Encoder
-from hushtune.single_site.recipe import BackboneSettings
 from hushtune.support import console
+from hushtune.training.learners.network import BackboneSettings
 
 _POINTS = 7
 _SAMPLE = (32, 1000)

@@ -15,8 +15,8 @@ from hushtune.data import Data, ImageSet, dataset_name, load_labelled
 from hushtune.data.findings import shared_units
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
-from hushtune.single_site.tuning import FineTuning
 from hushtune.support import console
+from hushtune.training.model import TrainingModel
 
 _CHECKS = 10
 
@@ -35,8 +35,8 @@ def read_public(path: Path, private: Data, options: DataOptions) -> ImageSet:
 
 
 class PublicSelector:
-    def __init__(self, tuning: FineTuning, images: ImageSet, steps: int, patience: int | None) -> None:
-        self._tuning, self._images, self._patience = tuning, images, patience or math.inf
+    def __init__(self, model: TrainingModel, images: ImageSet, steps: int, patience: int | None) -> None:
+        self._model, self._images, self._patience = model, images, patience or math.inf
         self._steps = set(np.linspace(0, steps, _CHECKS + 1).round().astype(int).tolist())
         self.curve: list[dict[str, Any]] = []
         self._best: dict[str, torch.Tensor] = {}
@@ -48,10 +48,9 @@ class PublicSelector:
         if step not in self._steps:
             return ""
         with console.quiet():
-            guesses = self._tuning.logits(self._images).argmax(1).numpy()
-        self.curve.append({"step": step, "accuracy": float((guesses == self._images.labels).mean())})
+            self.curve.append({"step": step, "accuracy": self._model.scores(self._images)["accuracy"]})
         if self._best_index() == len(self.curve) - 1:
-            self._best = {name: weight.cpu().clone() for name, weight in self._tuning.model.trained().items()}
+            self._best = {name: weight.cpu().clone() for name, weight in self._model.classifier.trained().items()}
         return f"public {self.curve[-1]['accuracy']:.1%}"
 
     @property
@@ -60,7 +59,7 @@ class PublicSelector:
         return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= self._patience
 
     def choose(self) -> None:
-        for name, weight in self._tuning.model.trained().items():
+        for name, weight in self._model.classifier.trained().items():
             weight.copy_(self._best[name])
 
     def metrics(self) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 A head is one matrix, classes × (width + 1). Its last column multiplies the constant ``BIAS_INPUT``.
 """
 
-import math
 from collections.abc import Iterator
 
 import torch
 
-from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.sums import ClippedSum, NormedRows
 from hushtune.support.products import linear
+from hushtune.tasks import Task
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
@@ -26,26 +25,22 @@ def with_bias(features: torch.Tensor, transform: FeatureTransform) -> torch.Tens
     return rows
 
 
-def weight_and_bias(head: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return head[:, :-1], head[:, -1] * BIAS_INPUT
-
-
 class ProbeData:
-    """One party's rows (from ``with_bias``), labels and units. It takes ``rows`` over."""
+    """One party's rows (from ``with_bias``), targets and units. It takes ``rows`` over."""
 
-    def __init__(self, rows: torch.Tensor, labels: torch.Tensor, units: UnitIndex) -> None:
-        self.rows, self.labels, self.units = rows, labels.to(rows.device), units
+    def __init__(self, rows: torch.Tensor, targets: torch.Tensor, units: UnitIndex, task: Task) -> None:
+        self.rows, self.targets, self.units, self.task = rows, targets.to(rows.device), units, task
         self._normed = NormedRows(rows)
 
     def clipped_sum(self, head: torch.Tensor, units: torch.Tensor, bound: float) -> ClippedSum:
-        """The sum of the clipped cross-entropy gradients of ``units``, shaped as ``head``.
+        """The sum of the clipped gradients of ``units``, shaped as ``head``.
 
         An example's gradient is the outer product of its residual and its row, and a unit's is their mean.
         """
         total, weight = ClippedSum(bound, head.shape, head), head.flatten(0, -2)
         for size, chosen in self._blocks(units):
             block = self._normed[chosen]
-            residuals = linear(block.rows, weight).softmax(1).scatter_(1, self.labels[chosen, None], -1.0, reduce="add")
+            residuals = self.task.residuals(linear(block.rows, weight), self.targets[chosen])
             total.add_outer_products(residuals.div_(size) if size > 1 else residuals, block, size)
         return total
 
@@ -58,8 +53,3 @@ class ProbeData:
         for size in sizes.unique().tolist():
             for group in units[sizes == size].split(max(1, _ROWS_AT_ONCE // size)):
                 yield size, self.units.examples(group)[0].to(self.rows.device)
-
-    def gradient(self, head: torch.Tensor, curator: Curator, mechanism: str, bound: float) -> torch.Tensor:
-        """The noisy mean gradient. Without privacy nothing is clipped."""
-        sample = curator.sample(mechanism)
-        return sample.release(self.clipped_sum(head, sample.units, bound if curator.plan.private else math.inf))

@@ -5,7 +5,7 @@ with the result; a federation averages its sites' results in between.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -121,13 +121,3 @@ def _whitened(
     variances = torch.where(clear, values, rest) * weights
     basis = vectors * (weights / variances.sum()).sqrt()
     return replace(transform, basis=basis.float(), curvature=float(variances.max() / variances.sum()))
-
-
-def fit_transform(
-    stages: Sequence[str], transform: FeatureTransform, unit_features: torch.Tensor, curator: Curator
-) -> FeatureTransform:
-    """All stages at one site."""
-    for stage in stages:
-        mean = measure(stage, transform, unit_features, curator)
-        transform = refine(stage, transform, mean, curator.plan.deviation(stage, BOUNDS[stage]), curator.plan.units)
-    return transform

@@ -1,7 +1,7 @@
 """Who shares a model with whom: all that sets one clustered method apart from another."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Outcome:
     updates: Mapping[str, torch.Tensor]
     step_sizes: list[float]
     models: list[torch.Tensor]
+    learned: Callable[["Outcome"], Mapping[str, torch.Tensor]]  # Since the start. Call it once a round at most.
 
 
 class FedAvg:
@@ -92,9 +93,7 @@ class KMeans(FedAvg):
         if clusters == 1 or len(outcome.updates) < clusters:
             return outcome.assignment
         before = [outcome.assignment[site] for site in outcome.updates]
-        # What a site has learned since the start. A late round's update alone is almost all noise.
-        learned = [outcome.models[old] + update for old, update in zip(before, outcome.updates.values(), strict=True)]
-        points = mixture.principal_coordinates(mixture.gram_matrix(learned))
+        points = mixture.principal_coordinates(mixture.gram_matrix(list(outcome.learned(outcome).values())))
         labels = mixture.k_means(points, clusters, self.federation.options.seed)
         overlaps = np.eye(clusters)[labels].T @ np.eye(clusters)[before]
         numbers = linear_sum_assignment(overlaps, maximize=True)[1]  # Clusters keep their numbers.
@@ -108,7 +107,7 @@ class RcDpfl(FedAvg):
         if outcome.number > 0 or not outcome.updates:
             return outcome.assignment
         found = self.cluster(outcome.updates, outcome.step_sizes[0], plans)
-        fitted, rounds = found.mixture, self.settings.rounds
+        fitted, rounds = found.mixture, self.settings.grouping_rounds
         order = list(dict.fromkeys([*fitted.posteriors.argmax(1).tolist(), *range(len(fitted.means))]))
         posteriors = dict(zip(outcome.updates, fitted.posteriors[:, order].tolist(), strict=True))
         soft_rounds = self.federation.options.soft_rounds or math.floor((1 - fitted.overlap) * rounds / 2 + 1e-6)
@@ -157,20 +156,9 @@ class RcDpfl(FedAvg):
         if self.memory.get("clusters", 1) == 1:
             return None
         first, choices = self.memory["soft_rounds"], self.settings.choices
-        planned = {first + (self.settings.rounds - first) * i // choices for i in range(choices)}
+        planned = {first + (self.settings.grouping_rounds - first) * i // choices for i in range(choices)}
         return True if training_round in planned else None
 
 
 def _plane(points: mixture.Array) -> list[list[float]]:
     return np.pad(points, ((0, 0), (0, 1)))[:, :2].tolist()
-
-
-GROUPINGS: dict[str, type[FedAvg]] = {
-    "rc-dpfl": RcDpfl,
-    "fedavg": FedAvg,
-    "local": Local,
-    "mr-mtl": MrMtl,
-    "ifca": Ifca,
-    "kmeans": KMeans,
-    "oracle": Oracle,
-}

@@ -5,23 +5,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from hushtune.data.imageset import ImageSet
-from hushtune.federated.clustered.grouping import GROUPINGS, FedAvg
-from hushtune.federated.clustered.network_task import NetworkTask, from_scratch
-from hushtune.federated.clustered.probe_task import ProbeTask
+from hushtune.errors import OptionError
+from hushtune.federated.clustered import local_sgd, shared_steps
+from hushtune.federated.clustered.grouping import FedAvg
+from hushtune.federated.clustered.learners import Learners
 from hushtune.federated.clustered.server import ClusteredServer
-from hushtune.federated.clustered.settings import choose_settings
+from hushtune.federated.clustered.settings import Settings
 from hushtune.federated.clustered.site import ClusteredSite, transform_in
-from hushtune.federated.clustered.task import Task
 from hushtune.federated.protocol import Federation, Message, Shapes
-from hushtune.models.backbone import load_backbone
+from hushtune.models.backbone import Backbone
 from hushtune.models.devices import choose_device
+from hushtune.models.sources import load_backbone
+from hushtune.options.registry import METHODS, registered
 from hushtune.privacy.calibration import Request
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
+from hushtune.training.model import TrainingModel
 from hushtune.training.transform import COVARIANCE, MEAN
 
 _USAGE = """
@@ -31,22 +35,22 @@ Each site has a model: `hushtune predict FOLDER IMAGE... --site NAME`, or `husht
 """
 
 
-def make_task(federation: Federation, model: nn.Module | None = None) -> Task:
-    options, device = federation.options, choose_device(federation.options.device)
-    source = options.model if model is None else model
-    backbone = load_backbone(source, options.revision, options.image_size, options.seed, federation.input_shape)
-    tune = options.tune or ("fft" if from_scratch(backbone) else "lp")
-    if tune == "lp":
-        return ProbeTask(backbone, federation.classes, device, options.precision)
-    return NetworkTask(
-        backbone, federation.classes, device, options.lora_rank if tune == "lora" else None, options.seed
-    )
+def _choose_settings(federation: Federation, backbone: Backbone, tune: str, given: Mapping[str, Any]) -> Settings:
+    """``given`` overrides the options, which override the rules. A run's stored settings also say its schedule."""
+    local = federation.options.asks_for_local_sgd or ("local_epochs" in given)
+    try:
+        if local and tune in local_sgd.TUNE_MODES and "recipe" not in given:
+            return local_sgd.LocalSgd.model_validate(local_sgd.choose_local_sgd(federation, backbone, tune) | {**given})
+        chosen = {} if "recipe" in given else shared_steps.choose_shared_steps(federation, backbone, tune)
+        return shared_steps.SharedSteps.model_validate(chosen | {**given})
+    except ValidationError as error:
+        raise OptionError(f"The run's settings can't be used: {error}. Run one version of hushtune.") from None
 
 
 class ClusteredMethod:
     """Its rounds are the feature transform's stages, the rounds of training, and one that hands out models.
 
-    Methods that run one after another may share a ``task``, and so load their model once.
+    Probes that run one after another may share a ``loaded`` model.
     """
 
     notes: Sequence[str] = ()
@@ -56,41 +60,61 @@ class ClusteredMethod:
         federation: Federation,
         settings: Mapping[str, Any] | None = None,
         model: nn.Module | None = None,
-        task: Task | None = None,
+        loaded: TrainingModel | None = None,
     ) -> None:
-        self.federation, self.task = federation, task or make_task(federation, model)
-        self.chosen = choose_settings(federation, self.task.family, self.task.width, settings)
-        self.settings, self.fingerprint = self.chosen.model_dump(), self.task.fingerprint
-        self._stages = self.chosen.ordered_stages
-        self.rounds = len(self._stages) + self.chosen.rounds + 1
+        self.federation, options = federation, federation.options
+        source, shape = options.model if model is None else model, federation.input_shape
+        backbone = (
+            loaded.backbone
+            if loaded
+            else load_backbone(source, options.revision, options.image_size, options.seed, shape)
+        )
+        tune, private = options.tune or ("fft" if backbone.from_scratch else "lp"), options.epsilon < math.inf
+        self.chosen = chosen = _choose_settings(federation, backbone, tune, settings or {})
+        self.settings, self._stages = chosen.model_dump(), chosen.ordered_stages
+        self.rounds = len(self._stages) + chosen.rounds + 1
         self._grouping().start()
-        self.task.preflight(self.chosen.max_grad_norm if federation.options.epsilon < math.inf else math.inf)
+        precision = options.precision if self._stages else "float32"
+        loaded = loaded or TrainingModel(
+            backbone, federation.task, choose_device(options.device), precision, options.seed
+        )
+        if isinstance(chosen, shared_steps.SharedSteps):
+            self.learners = Learners(loaded, *chosen.parsed.learners(loaded, private))
+        else:
+            self.learners = local_sgd.local_sgd_learners(loaded, tune, options.lora_rank)
+        if network := self.learners.network:
+            network.clipper(chosen.bound(chosen.rounds - 1) if private else math.inf)
+        self.fingerprint = network.fingerprint if network else loaded.encoder.identity or backbone.identity()
 
     def _grouping(self) -> FedAvg:
-        return GROUPINGS[self.federation.options.method](self.federation, self.chosen)
+        return registered(METHODS, self.federation.options.method)(self.federation, self.chosen)
 
     def budget(self, site: str) -> Sequence[Request]:
         return self.chosen.budget(self.federation.units[site])
 
+    def _size(self, number: int) -> int:
+        return len(self.learners.starts[self.chosen.phase(number - len(self._stages))])
+
     def request_shapes(self, number: int) -> Shapes:
-        width, size = self.task.width, len(self.task.start)
-        transform = (
-            {"center": (width,), "scalars": (2,), "basis": (width, width)} if self.task.family == "probe" else {}
-        )
+        width, size = self.learners.model.backbone.width, self._size(number)
+        transform = {"center": (width,), "scalars": (2,), "basis": (width, width)} if self.learners.probe else {}
         if number < len(self._stages):
             return transform
         return {**transform, "model": (size,), "anchor": (size,), "models": (-1, size)}
 
     def reply_shapes(self, number: int) -> Shapes:
         if number < len(self._stages):
-            return {"mean": (self.task.width,) * {MEAN: 1, COVARIANCE: 2}.get(self._stages[number], 0)}
-        return {"update": (len(self.task.start),)} if number < self.rounds - 1 else {}
+            width = self.learners.model.backbone.width
+            return {"mean": (width,) * {MEAN: 1, COVARIANCE: 2}.get(self._stages[number], 0)}
+        return {"update": (self._size(number),)} if number < self.rounds - 1 else {}
 
     def server(self, plans: Mapping[str, Plan], randomness: Randomness) -> ClusteredServer:
-        return ClusteredServer(self.task, self._grouping(), plans, randomness)
+        local = isinstance(self.chosen, local_sgd.LocalSgd)
+        kind = local_sgd.LocalSgdServer if local else shared_steps.SharedStepsServer
+        return kind(self.learners, self._grouping(), plans, randomness)
 
     def site(self, name: str, images: ImageSet, curator: Curator) -> ClusteredSite:
-        return ClusteredSite(self.task, self.chosen, images, curator)
+        return ClusteredSite(self.learners, self.chosen, images, curator)
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
         """Sites of one cluster share its files. The operator, who has no results, writes every cluster's."""
@@ -103,12 +127,12 @@ class ClusteredMethod:
             models = {cluster: shared.tensors[f"model-{cluster}"] for cluster in clusters.values()}
         source = next(iter(results.values()), shared)
         assert source is not None
-        places, descriptions = self.task.export(dict(sorted(models.items())), transform_in(source.tensors), folder)
-        for description in descriptions.values():
-            description.pop("usage", None)
+        self.learners.use(transform_in(source.tensors))
+        places, descriptions = self.learners.export(dict(sorted(models.items())), folder)
         return {
             "kind": "sites",
             "classes": list(self.federation.classes),
+            "task": self.federation.task.name,
             "base_model": next(iter(descriptions.values()))["base_model"],
             "method": self.federation.options.method,
             "sites": {site: places[cluster] for site, cluster in clusters.items()},

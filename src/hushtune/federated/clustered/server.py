@@ -1,36 +1,49 @@
-"""The server's half: agree on a feature transform, then average the sites' models within clusters."""
+"""The server's half: agree on a feature transform, then train a model for each cluster of sites."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from hushtune.federated.clustered.grouping import Assignment, FedAvg, Outcome
-from hushtune.federated.clustered.settings import FIRST, GRADIENT
+from hushtune.federated.clustered.learners import Learners
 from hushtune.federated.clustered.site import transform_in
-from hushtune.federated.clustered.task import Task
 from hushtune.federated.messages import MessageError
 from hushtune.federated.protocol import Message
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.randomness import Randomness
-from hushtune.training.transform import BOUNDS, FeatureTransform, refine
+from hushtune.training.transform import BOUNDS, refine
 
 
-class ClusteredServer:
-    """It never changes a tensor in place, so requests and states may share them."""
+class ClusteredServer(ABC):
+    """A subclass says how a cluster's model moves. No model changes in place, so requests and states share them."""
 
-    def __init__(self, task: Task, grouping: FedAvg, plans: Mapping[str, Plan], randomness: Randomness) -> None:
+    def __init__(self, learners: Learners, grouping: FedAvg, plans: Mapping[str, Plan], randomness: Randomness) -> None:
         self._grouping, self._settings, self._plans, self._randomness = grouping, grouping.settings, plans, randomness
-        self._stages = self._settings.ordered_stages
-        guess = task.first_transform()
-        self._transform = guess.to_tensors() if guess else {}
+        self._learners, self._stages = learners, self._settings.ordered_stages
+        self._transform = learners.model.first_transform.to_tensors() if learners.probe else {}
         self._uninformed = list(plans)  # The sites that may lack the final transform.
         self._assignment = grouping.start()
-        self._models = [task.start] * (max(self._assignment.values()) + 1)
+        self._models = [learners.starts[0]] * (max(self._assignment.values()) + 1)
         self._history: list[list[int]] = []
-        self._known_sizes: dict[tuple[str, ...], float] = {}
+        self._carried: dict[str, Any] = {}  # What a subclass keeps from one round to the next.
+
+    @abstractmethod
+    def _step_sizes(self) -> list[float]:
+        """Of the steps that each cluster's sites take."""
+
+    @abstractmethod
+    def _trained(self, cluster: int, sites: list[str], outcome: Outcome) -> torch.Tensor:
+        """The cluster's next model, from these sites' updates."""
+
+    @abstractmethod
+    def _learned(self, outcome: Outcome) -> Mapping[str, torch.Tensor]:
+        """What each replying site has learned since the start. A late round's update alone is almost all noise."""
+
+    def _after_round(self, training_round: int) -> None:  # noqa: B027
+        """Follows the training of every cluster."""
 
     def requests(self, number: int) -> Mapping[str, Message]:
         training_round = number - len(self._stages)
@@ -46,41 +59,30 @@ class ClusteredServer:
         """For the sites of each cluster."""
         if training_round == self._settings.rounds:
             return [Message({"model": model}, {"cluster": i}) for i, model in enumerate(self._models)]
+        self._learners.use(transform_in(self._transform))
         sizes = self._step_sizes()
-        if (settled := self._grouping.choice(training_round)) is not None:
+        if (settled := self._choice(training_round)) is not None:
             tensors, fields = {"models": torch.stack(self._models)}, {"step_sizes": sizes, "settled": settled}
             return [Message(tensors, {"cluster": i, **fields}) for i in range(len(sizes))]
-        messages = [
+        return [
             Message({"model": model}, {"cluster": i, "step_size": sizes[i]}) for i, model in enumerate(self._models)
         ]
-        return self._pulled(messages) if self._grouping.pulls else messages
 
-    def _pulled(self, messages: list[Message]) -> list[Message]:
-        settings, total = self._settings, sum(plan.units for plan in self._plans.values())
-        anchor, pulled = torch.zeros_like(self._models[0]), list(messages)
+    def _choice(self, training_round: int) -> bool | None:
+        return self._grouping.choice(training_round) if training_round < self._settings.grouping_rounds else None
+
+    def _members(self, assignment: Assignment | None = None) -> dict[int, list[str]]:
+        members: dict[int, list[str]] = {}
+        for site, cluster in (self._assignment if assignment is None else assignment).items():
+            members.setdefault(cluster, []).append(site)
+        return members
+
+    def _mean_model(self) -> torch.Tensor:
+        """Over all sites, weighted by their N."""
+        mean, total = torch.zeros_like(self._models[0]), sum(plan.units for plan in self._plans.values())
         for site, cluster in self._assignment.items():
-            anchor.add_(self._models[cluster], alpha=self._plans[site].units / total)
-        for site, cluster in self._assignment.items():
-            message, plan, pull = messages[cluster], self._plans[site], settings.pull
-            if pull is None:
-                pull = settings.total_pull / (self._step_size((site,)) * plan[GRADIENT].count)
-            pulled[cluster] = Message({**message.tensors, "anchor": anchor}, {**message.fields, "pull": pull})
-        return pulled
-
-    def _step_size(self, sites: tuple[str, ...]) -> float:
-        if sites not in self._known_sizes:
-            self._known_sizes[sites] = self._settings.step_size(*self._problem(sites))
-        return self._known_sizes[sites]
-
-    def _problem(self, sites: Sequence[str]) -> tuple[list[Plan], int, float]:
-        """What the rules for step sizes go by. A network's curvature isn't measured, so it gets the default."""
-        curvature = (transform_in(self._transform) or FeatureTransform).curvature
-        return [self._plans[site] for site in sites], len(self._models[0]), curvature
-
-    def _step_sizes(self) -> list[float]:
-        members = _members(self._assignment)
-        alone = [next(iter(self._plans))]  # Whoever moves to an empty cluster trains there alone.
-        return [self._step_size(tuple(members.get(cluster, alone))) for cluster in range(len(self._models))]
+            mean.add_(self._models[cluster], alpha=self._plans[site].units / total)
+        return mean
 
     def absorb(self, number: int, replies: Mapping[str, Message]) -> None:
         training_round = number - len(self._stages)
@@ -88,7 +90,7 @@ class ClusteredServer:
             self._refine(self._stages[number], _tensors(replies, "mean"))
             return
         if training_round < self._settings.rounds:
-            self._average(training_round, replies)
+            self._train(training_round, replies)
         self._uninformed = [site for site in self._uninformed if site not in replies]
 
     def _refine(self, stage: str, means: Mapping[str, torch.Tensor]) -> None:
@@ -104,42 +106,31 @@ class ClusteredServer:
         refined = refine(stage, transform, mean, math.sqrt(variance), sum(plan.units for plan in plans))
         self._transform = {name: tensor.contiguous() for name, tensor in refined.to_tensors().items()}
 
-    def _average(self, training_round: int, replies: Mapping[str, Message]) -> None:
+    def _train(self, training_round: int, replies: Mapping[str, Message]) -> None:
         trained, updates = dict(self._assignment), _tensors(replies, "update")
-        if self._grouping.choice(training_round) is not None:
+        if self._choice(training_round) is not None:
             for site, reply in replies.items():
                 trained[site] = reply.fields.get("cluster", -1)
                 if type(trained[site]) is not int or not 0 <= trained[site] < len(self._models):
                     raise MessageError(f"The reply of '{site}' names no cluster. Run one version of hushtune.")
-        sizes = self._step_sizes()
-        outcome = Outcome(training_round, trained, updates, sizes, self._models)
-        grouped = self._grouping.regroup(outcome, self._plans)
+        self._learners.use(transform_in(self._transform))
+        outcome = Outcome(training_round, trained, updates, self._step_sizes(), self._models, self._learned)
+        grouping = training_round < self._settings.grouping_rounds
+        grouped = self._grouping.regroup(outcome, self._plans) if grouping else trained
         count = max(max(grouped.values()) + 1, self._grouping.memory.get("clusters", 1))
-        models = self._models + [self._models[0]] * (count - len(self._models))
-        for cluster, sites in _members({site: grouped[site] for site in updates}).items():
-            gain = 1.0
-            if self._settings.mechanism(training_round) == FIRST:  # Its step size was chosen before the clusters.
-                gain = self._settings.first_step_size(*self._problem(sites)) / sizes[0]
-            models[cluster] = self._mean(sites, outcome, gain)
-        self._models, self._assignment = models, self._grouping.next(outcome, grouped, self._randomness)
+        self._models = self._models + [self._models[0]] * (count - len(self._models))
+        for cluster, sites in self._members({site: grouped[site] for site in updates}).items():
+            self._models[cluster] = self._trained(cluster, sites, outcome)
+        self._assignment = self._grouping.next(outcome, grouped, self._randomness) if grouping else grouped
         self._history.append(list(grouped.values()))
-
-    def _mean(self, sites: list[str], outcome: Outcome, gain: float) -> torch.Tensor:
-        """The sites' trained models, weighted by their N."""
-        total = sum(self._plans[site].units for site in sites)
-        mean, starts = torch.zeros_like(self._models[0]), defaultdict[int, int](int)
-        for site in sites:
-            mean.add_(outcome.updates[site], alpha=gain * self._plans[site].units / total)
-            starts[outcome.assignment[site]] += self._plans[site].units
-        for cluster, units in starts.items():
-            mean.add_(self._models[cluster], alpha=units / total)
-        return mean
+        self._after_round(training_round)
 
     def shared(self) -> Message:
         models = {f"model-{cluster}": self._models[cluster] for cluster in set(self._assignment.values())}
         return Message(models | self._transform, {"assignment": dict(self._assignment)})
 
     def diagnostics(self) -> dict[str, Any]:
+        self._learners.use(transform_in(self._transform))
         return {
             "assignment": dict(self._assignment),
             "history": self._history,
@@ -155,19 +146,14 @@ class ClusteredServer:
             "models": self._models,
             "history": torch.tensor(self._history, dtype=torch.int64),
             "memory": self._grouping.memory,
+            "carried": self._carried,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._transform, self._uninformed = state["transform"], state["uninformed"]
         self._assignment, self._models = state["assignment"], state["models"]
         self._history, self._grouping.memory = state["history"].tolist(), state["memory"]
-
-
-def _members(assignment: Assignment) -> dict[int, list[str]]:
-    members: dict[int, list[str]] = {}
-    for site, cluster in assignment.items():
-        members.setdefault(cluster, []).append(site)
-    return members
+        self._carried = state.get("carried", {})
 
 
 def _tensors(replies: Mapping[str, Message], name: str) -> dict[str, torch.Tensor]:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from hushtune.data.imageset import ImageSet
+from hushtune.federated.clustered.learners import Learners
 from hushtune.federated.clustered.settings import CHOICE, FIRST, LOSS_BOUND, Settings
-from hushtune.federated.clustered.task import Task
 from hushtune.federated.messages import MessageError
 from hushtune.federated.protocol import Message
-from hushtune.models.classifier import cross_entropy
 from hushtune.privacy.mechanism import Curator
-from hushtune.privacy.sums import clip_rows
+from hushtune.training.learners.learner import Learner
+from hushtune.training.noisy_sums import NoisySums
 from hushtune.training.transform import FeatureTransform
 
 _MARGIN = 2 * math.sqrt(2)  # Two deviations of the noise in a difference of two losses.
@@ -29,37 +29,35 @@ def transform_in(tensors: Mapping[str, torch.Tensor]) -> FeatureTransform | None
 
 
 class ClusteredSite:
-    def __init__(self, task: Task, settings: Settings, images: ImageSet, curator: Curator) -> None:
-        self._task, self._settings, self._curator = task, settings, curator
+    def __init__(self, learners: Learners, settings: Settings, images: ImageSet, curator: Curator) -> None:
+        self._learners, self._settings, self._sums = learners, settings, NoisySums(images, curator)
         self._stages = settings.ordered_stages
-        self._learner = task.learner(images, curator)
-        self._transform: dict[str, torch.Tensor] = {}
+        learners.phases[-1].load(learners.starts[-1])
+        for learner in learners.phases:
+            self._sums.prepare(learner)
+        self._transform: FeatureTransform | None = None
         self._final: Message | None = None
 
     def reply(self, number: int, request: Message) -> Message:
-        training_round = number - len(self._stages)
-        if training_round < 0:
+        training_round, probe = number - len(self._stages), self._learners.probe
+        if probe and self._transform is None:
             if not {"center", "scalars"} <= request.tensors.keys():
                 raise _malformed(number)
             transform = FeatureTransform.from_tensors(request.tensors)
-            return Message({"mean": self._learner.measure(self._stages[number], transform)})
-        if not self._transform and self._task.family == "probe":
-            if not {"center", "scalars"} <= request.tensors.keys():
-                raise _malformed(number)
-            self._adopt({k: v for k, v in request.tensors.items() if k in ("center", "scalars", "basis")})
+            if training_round < 0:
+                return Message({"mean": self._sums.statistic(probe, self._stages[number], transform)})
+            self._transform = transform
+        self._learners.use(self._transform)
         if training_round < self._settings.rounds:
-            return self._train(number, self._settings.mechanism(training_round), request)
+            return self._train(number, training_round, request)
         if "model" not in request.tensors or type(request.fields.get("cluster")) is not int:
             raise _malformed(number)
         self._final = Message({"model": request.tensors["model"].float()}, {"cluster": request.fields["cluster"]})
         return Message()
 
-    def _adopt(self, transform: dict[str, torch.Tensor]) -> None:
-        self._learner.adopt(FeatureTransform.from_tensors(transform))
-        self._transform = transform
-
-    def _train(self, number: int, mechanism: str, request: Message) -> Message:
-        tensors, fields, device = request.tensors, request.fields, self._task.device
+    def _train(self, number: int, training_round: int, request: Message) -> Message:
+        settings, tensors, fields, device = self._settings, request.tensors, request.fields, self._learners.model.device
+        learner, mechanism = self._learners.phases[settings.phase(training_round)], settings.mechanism(training_round)
         try:
             cluster, pull = int(fields["cluster"]), float(fields.get("pull", 0.0))
             if "models" in tensors:
@@ -71,57 +69,54 @@ class ClusteredSite:
         except (KeyError, IndexError, TypeError, ValueError):
             raise _malformed(number) from None
         if "models" in tensors:
-            cluster = self._choose(tensors["models"], cluster, bool(fields.get("settled")))
+            cluster = self._choose(learner, tensors["models"].float(), cluster, bool(fields.get("settled")))
             start, step_size = tensors["models"][cluster], step_sizes[cluster]
-        bound, stretch = self._settings.max_grad_norm, 1.0
+        bound, stretch = settings.bound(training_round), 1.0
         if mechanism == FIRST:  # Clusters are counted against the bound, so this round is clipped even without privacy.
-            stretch = self._settings.first_stretch
-        elif not self._curator.plan.private:
+            stretch = settings.first_stretch
+        elif not self._sums.plan.private:
             bound = math.inf
         start = start.to(device, torch.float32)
-        weights = start.clone()
-        for _ in range(self._settings.steps(mechanism, self._curator.plan.units)):
-            weights.sub_(self._learner.gradient(weights, mechanism, bound / stretch), alpha=step_size * stretch)
+        update = torch.zeros_like(start)
+        for _ in range(settings.steps(mechanism, self._sums.plan.units)):
+            learner.load(start + update)
+            update.sub_(self._sums.gradient(learner, mechanism, bound / stretch), alpha=step_size * stretch)
             if anchor is not None:  # The pull reads no data. Its implicit step is stable at any strength.
-                weights.lerp_(anchor.to(weights), 1 - 1 / (1 + step_size * abs(pull)))
-        return Message({"update": weights.sub_(start).cpu()}, {"cluster": cluster})
+                update.lerp_(anchor.to(start) - start, 1 - 1 / (1 + step_size * abs(pull)))
+        return Message({"update": update.cpu()}, {"cluster": cluster})
 
-    def _choose(self, models: torch.Tensor, current: int, settled: bool) -> int:
-        """The model of least noisy loss. A ``settled`` site moves only for a gap that noise doesn't explain.
-
-        A unit's losses are centred, since only differences matter, and clipped: the sensitivity is the bound.
-        """
-        plan, sample = self._curator.plan, self._curator.sample(CHOICE)
-        losses = torch.stack([self._learner.unit_losses(m.to(self._task.device, torch.float32)) for m in models], 1)
-        centred = (losses - losses.mean(1, keepdim=True)).cpu()[sample.units]
-        means = sample.release(clip_rows(centred, LOSS_BOUND if plan.private else math.inf))
-        margin = _MARGIN * plan.deviation(CHOICE, LOSS_BOUND) if settled else 0.0
+    def _choose(self, learner: Learner, models: torch.Tensor, current: int, settled: bool) -> int:
+        """The model of least noisy loss. A ``settled`` site moves only for a gap that noise doesn't explain."""
+        means = self._sums.losses(learner, models, CHOICE, LOSS_BOUND)
+        margin = _MARGIN * self._sums.plan.deviation(CHOICE, LOSS_BOUND) if settled else 0.0
         return int(means.argmin()) if means[current] - means.min() > margin else current
+
+    def _transform_tensors(self) -> dict[str, torch.Tensor]:
+        return self._transform.to_tensors() if self._transform else {}
 
     def result(self) -> Message:
         assert self._final is not None
-        return Message({**self._final.tensors, **self._transform}, self._final.fields)
+        return Message({**self._final.tensors, **self._transform_tensors()}, self._final.fields)
+
+    def _load_result(self) -> None:
+        self._learners.use(self._transform)
+        self._learners.load_final(self.result().tensors["model"])
 
     def logits(self, images: ImageSet) -> torch.Tensor:
-        return self._learner.logits(self.result().tensors["model"], images, training=True)
+        self._load_result()
+        return self._learners.model.outputs(images, as_in_training=True)
 
     def evaluate(self, own: ImageSet, others: Sequence[ImageSet]) -> dict[str, Any]:
-        logits = self._learner.logits(self.result().tensors["model"], own, training=False)
-        labels = torch.from_numpy(own.labels)
-        return {
-            "accuracy": float((logits.argmax(1) == labels).double().mean()),
-            "loss": float(cross_entropy(logits, labels).mean()),
-            "test_images": len(own),
-        }
+        self._load_result()
+        scores = self._learners.model.scores(own)
+        return {"accuracy": scores["accuracy"], "loss": scores["loss"], "test_images": len(own)}
 
     def state(self) -> dict[str, Any]:
         final = self._final and {"tensors": dict(self._final.tensors), "fields": dict(self._final.fields)}
-        return {"transform": self._transform, "final": final}
+        return {"transform": self._transform_tensors(), "final": final}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._transform, self._final = {}, state["final"] and Message(**state["final"])
-        if state["transform"]:
-            self._adopt(state["transform"])
+        self._transform, self._final = transform_in(state["transform"]), state["final"] and Message(**state["final"])
 
 
 def _malformed(number: int) -> MessageError:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hushtune.models.prompting.scoring import images_at_once, patch_similarities, transport_plan
 from hushtune.privacy.sums import ClippedSum, clip_rows
+from hushtune.tasks import Task
 from hushtune.training.probe import ProbeData
 from hushtune.training.units import UnitIndex
 
@@ -30,7 +31,8 @@ def offset_gradient(damped_gradient: Tensor, centre: Tensor) -> Tensor:
 class Examples:
     """``features`` holds a unit-length row an image, or one for each patch, and may be a memory map."""
 
-    def __init__(self, features: Tensor, labels: Tensor, units: UnitIndex, scale: float) -> None:
+    def __init__(self, features: Tensor, labels: Tensor, units: UnitIndex, scale: float, task: Task) -> None:
+        self._task = task
         self._features, self._labels, self._units, self._scale = features, labels, units, scale
         self._probe: tuple[Tensor, ProbeData] | None = None
 
@@ -52,14 +54,14 @@ class Examples:
             yield totals.div_(self._units.sizes[block].view(-1, 1, 1, 1))
 
     def _gradients(self, texts: Tensor, chosen: Tensor) -> Tensor:
-        features, labels = self._features[chosen].to(texts), self._labels[chosen, None]
+        features, labels = self._features[chosen].to(texts), self._labels[chosen]
         if features.dim() == 2:
             scores, matched = features @ texts[0].T, features[:, None, None]
         else:  # The plan takes no gradient, so row (j, c) is the residual times Σₘ plan[c, j, m]·xₘ.
             similarities = patch_similarities(features, texts)
             plan = transport_plan(similarities)
             scores, matched = (plan * similarities).sum((2, 3)), torch.einsum("icpm,imd->ipcd", plan, features)
-        residuals = (self._scale * scores).softmax(1).scatter_(1, labels, -1.0, reduce="add")
+        residuals = self._task.residuals(self._scale * scores, labels)
         return residuals[:, None, :, None] * matched
 
     def clipped_sum(self, texts: Tensor, centre: Tensor, units: Tensor, bound: float) -> ClippedSum:
@@ -74,5 +76,5 @@ class Examples:
             return total
         # Without patches this is a linear head on damped features, whose clipped sum has a closed form.
         if self._probe is None or not torch.equal(self._probe[0], centre):
-            self._probe = centre, ProbeData(damped(self._features, centre), self._labels, self._units)
+            self._probe = centre, ProbeData(damped(self._features, centre), self._labels, self._units, self._task)
         return self._probe[1].clipped_sum(self._scale * damped(texts[:1], centre, 1 / DAMPING), units, bound)

@@ -41,6 +41,7 @@ def export(schedule: Schedule, results: Mapping[str, Message], shared: Message |
         "kind": "prompts",
         "prompt_format": stored.FORMAT,
         "classes": list(schedule.federation.classes),
+        "task": schedule.federation.task.name,
         "method": schedule.federation.options.method,
         "base_model": f"a local {model.network.config.model_type} model" if model.local else model.name,
         "base_folder": BASE_FOLDER if model.local else None,

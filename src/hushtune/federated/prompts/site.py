@@ -30,7 +30,9 @@ class PromptSite:
         self._schedule, self._name, self._curator = schedule, name, curator
         self._bound = schedule.settings.max_grad_norm if curator.plan.private else math.inf
         features, labels = schedule.image_features(images), torch.from_numpy(images.labels)
-        self.examples = Examples(features, labels, UnitIndex(images.units), schedule.texts.model.scale)
+        self.examples = Examples(
+            features, labels, UnitIndex(images.units), schedule.texts.model.scale, schedule.federation.task
+        )
         self.local, self._descent = schedule.local_prompt(), Descent()
         self._offsets = torch.zeros(len(schedule.federation.classes))
         self._prompts = schedule.texts.start[None]

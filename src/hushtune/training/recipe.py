@@ -7,39 +7,23 @@ from typing import Any
 
 from hushtune.errors import OptionError
 from hushtune.models.backbone import Backbone
-from hushtune.models.classifier import trainable_size
 from hushtune.options.finetune import FinetuneOptions
+from hushtune.options.registry import LEARNERS, registered
+from hushtune.options.simulate import MethodOptions
 from hushtune.privacy.calibration import Request, gaussian_multiplier, make_plan
 from hushtune.privacy.plan import Plan, default_delta
+from hushtune.training.learners.network import BACKBONE, BackboneSettings, NetworkLearner
+from hushtune.training.learners.probe import ProbeLearner
+from hushtune.training.model import TrainingModel
 from hushtune.training.probe_rules import PROBE, ProbeSettings, choose_probe
 
-BACKBONE = "backbone"
-_SMALL_NETWORK = 1_000_000  # Parameters. A user's module below this is taken to train from scratch.
-_DRIFT_PER_SIGNAL = {"pretrained": 0.015, "lora": 0.03, "scratch": 0.03}
-_MOST_DRIFT = {"pretrained": 0.05, "lora": 0.5, "scratch": 2.0}
+RecipeOptions = FinetuneOptions | MethodOptions
 _MOST_RELATIVE_LR = 0.05
 _HEAD_LOGIT_NOISE = {"fresh": 1.5, "probed": 0.1}
 _STEPS_TO_LEARN_A_HEAD = 100  # A shorter run must take longer steps.
 _HEAD_LEAD = 4.0
 _ENOUGH_SIGNAL = 50.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
-
-
-@dataclass(frozen=True)
-class BackboneSettings:
-    """Adam's step size is ``lr``. Failing that it is ``relative_lr`` times each tensor's own scale, and for the
-    head ``head_lr`` over the features' norm. With ``by_row``, a tensor's faint rows take shorter steps. A fresh
-    head is rescaled until its gradient is about ``head_lead`` times the backbone's, unless it is larger already."""
-
-    steps: int
-    batch_size: int
-    max_grad_norm: float
-    lora_rank: int | None
-    relative_lr: float
-    head_lr: float
-    lr: float | None
-    by_row: bool = False
-    head_lead: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -50,11 +34,26 @@ class Recipe:
     probe: ProbeSettings | None
     backbone: BackboneSettings | None
 
-    def plan(self, units: int, epsilon: float, delta: float | None) -> Plan:
+    @property
+    def phases(self) -> list[ProbeSettings | BackboneSettings]:
+        return [phase for phase in (self.probe, self.backbone) if phase]
+
+    def requests(self) -> list[Request]:
         requests = self.probe.requests(self.lp_share) if self.probe else []
         if self.backbone:
             requests.append(Request(BACKBONE, self.backbone.steps, self.backbone.batch_size, 1 - self.lp_share))
-        return make_plan(requests, units, epsilon, delta)
+        return requests
+
+    def plan(self, units: int, epsilon: float, delta: float | None) -> Plan:
+        return make_plan(self.requests(), units, epsilon, delta)
+
+    def learners(self, model: TrainingModel, private: bool) -> tuple[ProbeLearner | None, NetworkLearner | None]:
+        """Building them runs every check that needs no data, so a model is refused before any budget is spent."""
+        network = None
+        if self.backbone:
+            network = backbone_learner(self.tune)(model, self.backbone.lora_rank)
+            network.configure(self.backbone, probed=self.probe is not None, private=private)
+        return ProbeLearner(model, self.probe) if self.probe else None, network
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -71,9 +70,14 @@ class Recipe:
         )
 
 
-def budget_noise(options: FinetuneOptions, units: int) -> float:
-    """The noise on a mean of unit vectors, if the whole budget went to that one release."""
-    return gaussian_multiplier(options.epsilon, options.delta or default_delta(units)) / units
+def backbone_learner(tune: str) -> type[NetworkLearner]:
+    return registered(LEARNERS, tune.removeprefix("lp-"))
+
+
+def budget_noise(options: RecipeOptions, units: int, sites: int = 1) -> float:
+    """The noise on a mean of unit vectors, if the whole budget went to that one release. Each site adds its own."""
+    delta = options.delta or default_delta(math.ceil(units / sites))
+    return gaussian_multiplier(options.epsilon, delta) / units * math.sqrt(sites)
 
 
 def _signal(noise: float, parameters: int) -> float:
@@ -81,34 +85,35 @@ def _signal(noise: float, parameters: int) -> float:
     return 1 / (noise * math.sqrt(parameters)) if noise else math.inf
 
 
-def choose_recipe(options: FinetuneOptions, backbone: Backbone, units: int, classes: int) -> Recipe:
-    noise = budget_noise(options, units)
-    size = trainable_size(backbone, None)
-    scratch = backbone.kind == "cnn" or (backbone.kind == "module" and size < _SMALL_NETWORK)
-    tune, reason = options.tune, "as asked"
+def choose_recipe(
+    options: RecipeOptions, tune: str, backbone: Backbone, units: int, classes: int, sites: int = 1, budget: float = 1.0
+) -> Recipe:
+    """For ``units`` in all, at so many ``sites``. ``budget`` is the share of each site's budget that it may use."""
+    noise, scratch, reason = budget_noise(options, units, sites) / math.sqrt(budget), backbone.from_scratch, "as asked"
+    asked_batch = options.batch_size and options.batch_size * sites
     if tune == "auto":
-        tune, reason = _choose_tune(options, backbone, noise, units / classes, scratch)
+        tune, reason = _choose_tune(options, backbone, noise)
     if tune == "lp":
-        given = (options.epochs, options.batch_size, options.lr, options.max_grad_norm)
+        given = (options.epochs, asked_batch, options.lr, options.max_grad_norm)
         return Recipe(tune, reason, 1.0, choose_probe(noise, units, classes, backbone.width, *given), None)
-    if size == 0:
+    if NetworkLearner.size(backbone, 0) == 0:
         raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
-    rank = options.lora_rank if tune.endswith("lora") else None
+    learner, rank = backbone_learner(tune), options.lora_rank if tune.endswith("lora") else None
     share = (options.lp_share or probe_share(noise, classes)) if tune.startswith("lp-") else 0.0
     epochs = options.epochs or (20 if scratch else 3)
     # Without noise, many small steps learn most. With it, a few large ones spend the budget better.
     steps_an_epoch = (20 if scratch else 4) if noise else math.inf
-    batch_size = min(options.batch_size or min(max(round(units / steps_an_epoch), 64), 1024), units)
+    batch_size = min(asked_batch or min(max(round(units / steps_an_epoch), 64), 1024), units)
     steps = math.ceil(epochs * units / batch_size)
-    # Sampled steps need more noise than their share suggests, and the probe shares that cost. An outline of the
-    # plan tells each phase what it will really get.
-    requests = [Request(BACKBONE, steps, batch_size, 1 - share)] + ([Request(PROBE, share=share)] if share else [])
-    outline = make_plan(requests, units, options.epsilon, options.delta)
-    probe = choose_probe(outline.deviation(PROBE, 1.0), units, classes, backbone.width) if share else None
+    # Sampled steps need more noise than their share suggests, and the probe shares that cost. An outline of one
+    # site's plan tells each phase what it will really get.
+    requests = [Request(BACKBONE, steps, batch_size / sites, 1 - share)] + [Request(PROBE, share=share)] * bool(share)
+    outline = make_plan(requests, max(1, units // sites), options.epsilon, options.delta)
+    bound = 1 / math.sqrt(sites * budget)  # The noise of the sites' mean is that of one site under this bound.
+    probe = choose_probe(outline.deviation(PROBE, bound), units, classes, backbone.width) if share else None
     # Under noise Adam moves a weight by about lr·√steps. The weaker the signal, the less such drift is worth.
-    walk, noise = math.sqrt(max(steps, 10)), outline.deviation(BACKBONE, 1.0) / math.sqrt(steps)
-    kind = "lora" if rank else "scratch" if scratch else "pretrained"
-    drift = min(_DRIFT_PER_SIGNAL[kind] * _signal(noise, trainable_size(backbone, rank)), _MOST_DRIFT[kind])
+    walk, noise = math.sqrt(max(steps, 10)), outline.deviation(BACKBONE, bound) / math.sqrt(steps)
+    drift = learner.drift(_signal(noise, learner.size(backbone, options.lora_rank)), scratch)
     # Where the signal shows through, a row's weights all move one way, and their logit √width times as far.
     agreement = min(1.0, _signal(noise * walk, classes * backbone.width))
     stride = 1.0 if probe else max(1.0, _STEPS_TO_LEARN_A_HEAD / steps)
@@ -126,16 +131,14 @@ def probe_share(noise: float, classes: int) -> float:
     return round(max(0.95 - 0.03 * math.log2(max(per_class / 25, 1)), 0.6), 2)
 
 
-def _choose_tune(
-    options: FinetuneOptions, backbone: Backbone, noise: float, per_class: float, scratch: bool
-) -> tuple[Any, str]:
-    if trainable_size(backbone, None) == 0:
+def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float) -> tuple[str, str]:
+    if NetworkLearner.size(backbone, 0) == 0:
         return "lp", "the model has no weights below its head"
-    if scratch:
+    if backbone.from_scratch:
         return "lp-fft", "a small network is cheap to train whole, and a probe gives even random features a good head"
-    if options.lp_share is not None or options.public_data is not None:
+    if options.lp_share is not None or getattr(options, "public_data", None) is not None:
         return "lp-lora", "the options ask for a backbone that trains, and adapters distort it least"
-    signal = _signal(noise, trainable_size(backbone, options.lora_rank))
+    signal = _signal(noise, backbone_learner("lora").size(backbone, options.lora_rank))
     if not noise:
         return "lp", "the probe is the quick baseline; give --tune to train the backbone without privacy"
     if signal < _ENOUGH_SIGNAL:

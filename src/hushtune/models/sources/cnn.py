@@ -1,7 +1,13 @@
 """The small network that ``--model cnn`` trains from scratch."""
 
+from typing import Any
+
 import torch
 from torch import nn
+
+from hushtune.models.backbone import Backbone
+from hushtune.models.preprocess import Preprocess
+from hushtune.models.sources.source import ModelRequest, ModelSource
 
 
 class SmallCNN(nn.Module):
@@ -18,3 +24,18 @@ class SmallCNN(nn.Module):
             # ReLU and max-pooling commute, and this order leaves ReLU a quarter of the work.
             pixels = nn.functional.max_pool2d(convolution(pixels), 2).relu()
         return self.classifier(pixels.flatten(1))
+
+
+class CnnSource(ModelSource):
+    def accepts(self, request: ModelRequest) -> bool:
+        return request.model == "cnn"
+
+    def load(self, request: ModelRequest) -> Backbone:
+        preprocess = Preprocess.for_cnn(request.image_size)
+        return Backbone(SmallCNN(2, preprocess.size), preprocess, self, "cnn")
+
+    def from_scratch(self, parameters: int) -> bool:
+        return True
+
+    def skeleton(self, about: dict[str, Any], module: nn.Module | None) -> nn.Module:
+        return SmallCNN(len(about["classes"]), about["preprocess"]["size"])

@@ -1,0 +1,64 @@
+"""The model and its learners, as a clustered method uses them: each cluster's model is one flat vector."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hushtune.runs.checkpoint import save_tensors
+from hushtune.training.learners.learner import Learner
+from hushtune.training.learners.network import NetworkLearner
+from hushtune.training.learners.probe import ProbeLearner
+from hushtune.training.model import TrainingModel
+from hushtune.training.transform import FeatureTransform
+
+HEADS = "heads.safetensors"
+_KEPT_BYTES = 1 << 30  # Of fitted pictures, over all sites in the process.
+
+
+class Learners:
+    """All sites in a process take turns at one model, so each use begins by loading the weights that it is for."""
+
+    def __init__(self, model: TrainingModel, probe: ProbeLearner | None, network: NetworkLearner | None) -> None:
+        self.model, self.probe, self.network = model, probe, network
+        self.phases: list[Learner] = [learner for learner in (probe, network) if learner]
+        self.starts = [learner.vector() for learner in self.phases]
+        if network:
+            network.memory_left = _KEPT_BYTES
+
+    def use(self, transform: FeatureTransform | None) -> None:
+        """Only a probe measures a transform."""
+        if self.probe:
+            self.model.classifier.transform = transform
+
+    def load_final(self, weights: torch.Tensor) -> None:
+        self.phases[-1].load(weights)
+        self.phases[-1].commit()
+
+    def after_probe(self, weights: torch.Tensor) -> torch.Tensor:
+        """The starting backbone under this probe's head, as the second learner's weights."""
+        probe, network = self.phases
+        network.load(self.starts[1])
+        probe.load(weights)
+        probe.commit()
+        return network.vector()
+
+    def export(self, models: Mapping[int, torch.Tensor], folder: Path) -> tuple[dict[int, Any], dict[str, Any]]:
+        """Returns each model's subfolder and head, and each subfolder's description. Probes share one backbone."""
+        places, descriptions, heads = {}, {}, dict[str, torch.Tensor]()
+        for number, weights in models.items():
+            self.load_final(weights)
+            own = f"cluster-{number}" if len(models) > 1 else None
+            name, head = (own or "model", None) if self.network else ("model", own)
+            places[number] = {"model": name, "head": head}
+            if head:
+                weight, bias = self.model.classifier.raw_head()
+                heads |= {f"{head}.weight": weight, f"{head}.bias": bias}
+            if name not in descriptions:
+                (folder / name).mkdir()
+                descriptions[name] = self.model.export(folder / name)
+                descriptions[name].pop("usage", None)
+        if heads:
+            save_tensors(folder / HEADS, heads)
+        return places, descriptions

@@ -1,0 +1,58 @@
+"""Every task, model source, learner and federated method, by name. A class is imported only when it is used."""
+
+from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
+from typing import Any
+
+from pydantic import AfterValidator
+
+TASKS = {
+    "single": "tasks.single_label:SingleLabel",
+}
+# The first that accepts a model loads it. Its name is stored in the release, and says how to load that.
+MODEL_SOURCES = {
+    "cnn": "models.sources.cnn:CnnSource",
+    "transformers": "models.sources.transformers:TransformersSource",
+    "module": "models.sources.module:ModuleSource",
+}
+# Those that train the backbone. Each gives --tune NAME, and --tune lp-NAME, in which the linear probe comes first.
+LEARNERS = {
+    "fft": "training.learners.network:NetworkLearner",
+    "lora": "training.learners.adapters:AdapterLearner",
+}
+_PROMPTS = "federated.prompts.method:PromptMethod"
+METHODS = {
+    "rc-dpfl": "federated.clustered.grouping:RcDpfl",
+    "fedavg": "federated.clustered.grouping:FedAvg",
+    "local": "federated.clustered.grouping:Local",
+    "mr-mtl": "federated.clustered.grouping:MrMtl",
+    "ifca": "federated.clustered.grouping:Ifca",
+    "kmeans": "federated.clustered.grouping:KMeans",
+    "oracle": "federated.clustered.grouping:Oracle",
+    "dp-fpl": _PROMPTS,
+    "promptfl": _PROMPTS,
+    "fedotp": _PROMPTS,
+    "fedpgp": _PROMPTS,
+}
+
+
+def registered(registry: Mapping[str, str], name: str) -> Any:
+    module, _, attribute = registry[name].partition(":")
+    return getattr(import_module(f"hushtune.{module}"), attribute)
+
+
+def tune_modes() -> list[str]:
+    return ["auto", "lp", *(prefix + name for name in LEARNERS for prefix in ("", "lp-"))]
+
+
+def learns_prompts(method: str) -> bool:
+    return METHODS.get(method) == _PROMPTS
+
+
+def one_of(names: Callable[[], Iterable[str]]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names():
+            raise ValueError(f"give one of {', '.join(names())}")
+        return value
+
+    return AfterValidator(check)

@@ -1,0 +1,1 @@
+"""What is trained: the linear probe, or the backbone, as a whole or through adapters."""
