@@ -129,7 +129,7 @@ def test_an_attribute_that_cannot_be_copied_is_named(capsys):
 
     model = Custom(lambda m, x: m.f(x), f=nn.Linear(4, 3), log=Logger())
     assert Clipper(model, cross_entropy)(torch.rand(6, 4), LABELS)["f.weight"].any()
-    assert "Logger that can't be copied" in capsys.readouterr().err
+    assert "lock that can't be copied" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("peak", [torch.tensor(50.0), 50.0, 50, np.float32(50), None, False])
@@ -318,3 +318,44 @@ def test_a_parameter_that_only_moves_in_memory_is_unchanged(values):
     model, inputs = Custom(forward, f=nn.Linear(4, 3), p=frozen(values)), torch.rand(6, 4)
     clipper = Clipper(model, cross_entropy)
     assert_equal_sums(clipper(inputs, LABELS), clipper(inputs, LABELS))
+
+
+HIDDEN_MIXING = {
+    "swap noise": lambda x: torch.where(torch.rand_like(x) < 0.3, x[torch.randint(len(x), (len(x),))], x),
+    "a weight that is zero for now": lambda x: x + 0.0 * x.roll(1, 0),
+    "a softmax that is off for now": lambda x: x + 0.0 * x.softmax(0),
+    "filling gaps": lambda x: torch.where(x.isnan(), x.flip(0), x),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN_MIXING)
+def test_mixing_that_no_loss_shows_in_the_trial_takes_the_slow_path(kind):
+    clipper = Clipper(Custom(lambda m, x: m.f(HIDDEN_MIXING[kind](x)), f=nn.Linear(4, 3)), cross_entropy)
+    clipper(torch.rand(6, 4), LABELS)
+    assert "from one example to another" in clipper.slow_reason
+
+
+def test_plain_objects_and_frozen_parameters_keep_their_identity():
+    class Pooling:
+        pass
+
+    def forward(model, x):
+        return model.f(x * scales[model.frozen] if model.pooling is mean is model.choices[0] else -x)
+
+    mean, inputs = Pooling(), torch.rand(6, 4).double()
+    model = Custom(forward, f=nn.Linear(4, 3).double(), frozen=frozen(torch.ones(2)), pooling=mean)
+    scales, model.choices = {model.frozen: 2.0}, (mean,)
+    wanted = clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), 1.0)
+    assert_equal_sums(Clipper(model, cross_entropy)(inputs, LABELS), wanted)
+
+
+def test_a_models_own_generator_moves_on():
+    model = Custom(
+        lambda m, x: m.f(x + torch.normal(0.0, 1.0, x.shape, generator=m.g)), f=nn.Linear(4, 3), g=torch.Generator()
+    )
+    clipper, inputs = Clipper(model, cross_entropy, np.inf), torch.rand(6, 4)
+    assert not torch.equal(clipper(inputs, LABELS)["f.weight"], clipper(inputs, LABELS)["f.weight"])
+
+
+def test_a_large_model_in_shared_memory():
+    assert Clipper(nn.Linear(20_000, 3).share_memory(), cross_entropy)(torch.rand(6, 20_000), LABELS)["weight"].any()

@@ -64,7 +64,8 @@ def test_the_commands_predict_and_evaluate_as_they_did(stored, cli):
     assert_holds(scores, {key: metrics[key] for key in ("accuracy", "balanced_accuracy", "confusion", "classes")})
 
 
-def test_a_run_that_starts_from_a_stored_release_states_all_three_epsilons(stored):
+def test_a_run_that_starts_from_a_stored_release_states_all_three_epsilons(stored, monkeypatch):
+    monkeypatch.setenv("HUSHTUNE_HOME", "another home")  # The stored one caps these images, with another unit.
     earlier = json.loads(Path("finished/child/release/privacy.json").read_text())["composed"]["epsilon"]
     options = {"unit": "patient", "dataset": "patients", "ledger": "ledger.sqlite", "epsilon": 1, "tune": "lp"}
     run = hushtune.finetune("data/all.csv", model="finished/child/release", out="grandchild", **options)

@@ -209,11 +209,42 @@ def test_a_run_on_a_parent_folder_does_not_cap_its_other_data():
 
 @pytest.mark.parametrize(
     ("other", "overlaps"),
-    [(range(200), True), (range(15_000, 60_000), True), (range(19_900, 40_000), False), (range(20_000, 20_050), False)],
+    [
+        (range(200), True),
+        (range(70, 75), True),
+        (range(15_000, 60_000), True),
+        (range(19_900, 40_000), False),
+        (range(20_000, 20_050), False),
+    ],
 )
-def test_samples_of_large_data_sets_overlap_as_they_do(other, overlaps):
+def test_large_data_sets_overlap_if_they_share_enough_images(other, overlaps):
     first, second = (
         DataIdentity.of("", (), (hashlib.sha256(str(number).encode()).digest() for number in numbers))
         for numbers in (range(20_000), other)
     )
     assert first.overlaps(second) == second.overlaps(first) == overlaps
+
+
+def test_a_run_that_no_cap_holds_for_is_told_of_the_caps(capsys):
+    Ledger().set_cap("/renamed/since", Cap(1.5, 1e-5))
+    Ledger().charge(entry("a", "in-memory:1234"))
+    assert "No cap holds for 'in-memory:1234'" in capsys.readouterr().err
+
+
+def test_the_default_cap_counts_earlier_runs_in_another_ledger(tmp_path):
+    other = Ledger(tmp_path / "other.sqlite")
+    other.charge(entry("a"))
+    Ledger().set_cap("scans", Cap(1.5, 1e-5))
+    with pytest.raises(BudgetError, match="pass the cap"):
+        other.charge(entry("b"))
+
+
+def test_a_cap_over_accounts_of_two_units_lets_both_go_on_but_no_third(capsys):
+    same = {"identity": DataIdentity("/scans")}
+    Ledger().charge(entry("a", **same))
+    Ledger().charge(entry("b", "by patient", unit="patient", **same))
+    Ledger().set_cap("by patient", Cap(9, 1e-5))
+    Ledger().charge(entry("c", "by patient", unit="patient", **same))
+    assert "only its own unit" in capsys.readouterr().err
+    with pytest.raises(BudgetError, match="different units"):
+        Ledger().charge(entry("d", "by visit", unit="visit", **same))

@@ -13,7 +13,7 @@ from support.clipping import cross_entropy
 from support.tiny_clip import write_tiny_clip
 from torch import nn
 from torch.utils.data import TensorDataset
-from transformers import AutoModelForImageClassification
+from transformers import AutoModelForImageClassification, Dinov2Config, Dinov2Model
 
 import hushtune
 from hushtune import HushtuneError
@@ -95,7 +95,9 @@ def test_a_parent_without_a_guarantee_gives_a_child_without_one(train, elsewhere
         train(folder)
     declared = train(folder, public_model=True)
     assert quoted(declared.statement) == 1
-    assert "declared public" in (declared.path / "release" / "README.md").read_text()
+    for run in (declared, train(declared.path / "release")):
+        assert "declared public" in (run.path / "release" / "README.md").read_text()
+    assert "takes that over" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("with_statement", [False, True])
@@ -171,6 +173,56 @@ def test_a_trainer_counts_the_trainers_before_it_but_not_itself():
     resumed.step()
     model.load_state_dict(start)
     assert quoted(trainer_for(model).statement()) == 1
+
+
+def built_first(model):
+    first, second = trainer_for(model, epsilon=2), trainer_for(model)
+    first.step()
+    second.step()
+    return second
+
+
+def loaded_afterwards(model):
+    trainer, other = trainer_for(model), plain_module()
+    trainer_for(other, epsilon=2).step()
+    model.load_state_dict(other.state_dict())
+    return trainer
+
+
+def rewound(model):
+    first = trainer_for(model, epsilon=2)
+    first.step()
+    best = copy.deepcopy(model.state_dict())
+    first.step()
+    del first
+    model.load_state_dict(best)
+    return trainer_for(model)
+
+
+@pytest.mark.parametrize("route", [built_first, loaded_afterwards, rewound])
+def test_any_step_of_another_trainer_counts(route):
+    assert quoted(route(plain_module()).statement()) == 3
+
+
+def test_finetune_counts_a_trainer_that_stopped_early(train):
+    trainer_for(model := plain_module(), epsilon=math.inf).step()
+    assert not train(model).statement["guarantee"]
+
+
+def test_a_trainer_whose_user_edits_the_weights_is_not_its_own_parent():
+    trainer = trainer_for(model := plain_module())
+    trainer.step()
+    trainer.statement()
+    model[2].weight.data.clamp_(-0.01, 0.01)
+    trainer.step()
+    assert quoted(trainer.statement()) == 1
+
+
+def test_a_public_model_whose_tensors_are_fused_on_saving_stays_public(train, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "swiglu")
+    Dinov2Model(Dinov2Config.from_pretrained(folder, use_swiglu_ffn=True)).save_pretrained(folder)
+    train(folder, epsilon=math.inf)
+    assert quoted(train(folder).statement) == 1
 
 
 def test_epsilons_of_different_units_are_not_added(train):

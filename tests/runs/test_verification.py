@@ -51,7 +51,9 @@ def test_a_publisher_may_add_a_licence_and_words(release):
     (release / "LICENSE").write_text("Apache-2.0")
     (release / ".gitattributes").write_text("*.safetensors filter=lfs")
     card = (
-        "---\nlicense: apache-2.0\n---\n" + (release / "README.md").read_text() + "\nIt spent under ε = 50, in 3 steps."
+        "---\nlicense: apache-2.0\n---\n"
+        + (release / "README.md").read_text()
+        + "\nIt spent under ε = 50, with Adam's epsilon=1e-08."
     )
     (release / "README.md").write_bytes(card.replace("\n", "\r\n").encode("utf-8-sig"))
     assert hushtune.verify(release)
@@ -66,6 +68,9 @@ def test_a_publisher_may_add_a_licence_and_words(release):
         lambda card: re.sub(r"for [^,]+, labels", "for a hospital, labels", card),
         lambda card: card + "\nIn short, **ε** = 0.01.",
         lambda card: "With an epsilon of .1\n" + card,
+        lambda card: card + "It has an epsilon value of 0.1",
+        lambda card: re.sub(r"at most [\d.]+%", "at most 1.1%", card),
+        lambda card: re.sub(r"- The relation.*", "", card),
         lambda card: "",
     ],
 )

@@ -122,10 +122,11 @@ def test_the_releases_of_a_sweep(worlds, tmp_path):
     assert found[0] == found[1]
 
 
-def test_a_release_of_a_sweep_holds_no_class_counts_from_runs_that_deal_by_label(worlds, tmp_path):
-    grid, found = {"command": "simulate", "grid": {"partition": ["iid", "dirichlet:1"]}}, []
+@pytest.mark.parametrize("by_label", [{"partition": "dirichlet:1", "sites": 2}, {"partition": "column:label"}])
+def test_a_release_of_a_sweep_holds_no_class_counts_from_runs_that_deal_by_label(worlds, tmp_path, by_label):
+    grid, found = {"command": "simulate", "grid": [{"partition": "iid", "sites": 2}, by_label]}, []
     for world in worlds:
-        options = world.options({"model": "tiny/dinov2", "method": "fedavg", "rounds": 1, "sites": 2})
+        options = world.options({"model": "tiny/dinov2", "method": "fedavg", "rounds": 1})
         sweep = hushtune.sweep(grid, world.root / "all.csv", out=tmp_path / world.root.name, **options)
         found.append([public_part(run.path / "release") for run in sweep.runs])
         for run in sweep.runs:

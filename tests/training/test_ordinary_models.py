@@ -149,3 +149,40 @@ def test_a_buffer_that_the_user_sets_stays():
     trainer = trainer_for(model, examples())
     model.temperature.fill_(2)
     assert finish(trainer).state_dict()["model"]["temperature"] == 2
+
+
+def test_a_checkpoint_that_is_loaded_after_the_trainer_keeps_its_statistics():
+    model, pretrained = mlp(nn.BatchNorm1d(4)), mlp(nn.BatchNorm1d(4))
+    pretrained(torch.randn(9, 4))
+    trainer = trainer_for(model, examples())
+    model.load_state_dict(pretrained.state_dict())
+    assert torch.equal(finish(trainer).state_dict()["model"]["0.running_var"], pretrained[0].running_var)
+
+
+def test_a_pass_between_two_trainers_leaves_no_statistics():
+    model, data = mlp(nn.BatchNorm1d(4)), examples()
+    finish(trainer_for(model, data))
+    model(data.tensors[0])
+    assert not finish(trainer_for(model, data)).state_dict()["model"]["0.running_mean"].any()
+
+
+def test_nor_does_one_that_fills_an_empty_buffer_or_moves_a_frozen_parameter():
+    def forward(model, x):
+        if model.training:
+            model.mean = x.mean(0)
+            model.average.data.lerp_(x.mean(0), 0.1)
+        return model.f(x)
+
+    model, data = Custom(forward, f=nn.Linear(4, 3), average=nn.Parameter(torch.zeros(4), False)).eval(), examples()
+    model.register_buffer("mean", None)
+    trainer = trainer_for(model, data)
+    model.train()(data.tensors[0])
+    model.eval()
+    state = finish(trainer).state_dict()["model"]
+    assert "mean" not in state and not state["average"].any()
+
+
+def test_an_item_of_a_shape_that_the_model_cannot_take_counts_as_zero(capsys):
+    data = [(torch.randn(3 if index == 5 else 4), index % 3) for index in range(9)]
+    finish(trainer_for(mlp(), data))
+    assert "counts as zero" in capsys.readouterr().err

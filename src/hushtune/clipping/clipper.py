@@ -14,13 +14,13 @@ from hushtune.clipping.objective import LossFunction, Objective
 from hushtune.clipping.preflight import PreflightResult, preflight
 from hushtune.clipping.survey import NoFastPath
 from hushtune.clipping.tape import Tape, Trace
-from hushtune.errors import HushtuneError, ModelError, OptionError
+from hushtune.errors import DataError, ModelError, OptionError
 from hushtune.privacy.sums import ClippedSum
 from hushtune.support.allocator import keep_freed_memory
 
 Load = Callable[[Tensor], Batch]
 Draws = Callable[[], AbstractContextManager[object]]
-_NOT_THE_EXAMPLES_FAULT = (HushtuneError, MemoryError, torch.OutOfMemoryError)
+_NOT_THE_EXAMPLES_FAULT = (DataError, MemoryError, torch.OutOfMemoryError)
 
 
 class Clipper:

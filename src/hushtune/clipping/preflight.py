@@ -1,5 +1,6 @@
 """Decides, on made-up examples, whether a model can be clipped at all, and whether the fast path is right for it."""
 
+import textwrap
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from hushtune.clipping.batches import Batch, count_examples, map_tensors, synthe
 from hushtune.clipping.first_call import set_up
 from hushtune.clipping.objective import Objective
 from hushtune.clipping.sandbox import Exactly, generators_used, reseed, sandbox, widen
-from hushtune.clipping.survey import NoFastPath, Recording, find_trace, watch
+from hushtune.clipping.survey import NoFastPath, Recording, find_trace, require_own_rows, watch
 from hushtune.clipping.tape import Tape, Trace
 from hushtune.errors import HushtuneError, ModelError
 from hushtune.privacy.model_state import refusing_changes
@@ -43,6 +44,7 @@ def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> 
     example_bytes = max(1, recordings[1].saved_bytes - recordings[0].saved_bytes)
     if not compare:
         return PreflightResult(Trace([], recordings[0].operations, False), example_bytes, draws, integers)
+    crossing = _crossing(objective, recordings[0], like, integers)
     count = 2 if example_bytes > _LARGE_EXAMPLE_BYTES else 5
     with sandbox(objective, wide=True, filled=True), full_precision(objective.device):
         batch, other = (
@@ -53,6 +55,8 @@ def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> 
             loop = _Loop(objective, batch)
             _check_repeatable(objective, batch, loop.losses)
             try:
+                if crossing:
+                    raise crossing
                 if unseen := generators - {"torch"}:
                     raise NoFastPath(f"it draws from {min(unseen)}, and so may take turns that no trial has seen")
                 trace, formed_numbers = _verified(objective, recordings, batch, loop)
@@ -64,7 +68,7 @@ def preflight(objective: Objective, like: Batch, compare: bool, first: bool) -> 
                 _check_independence(objective, batch, other, loop.losses)
                 raise
         except NoFastPath as refusal:
-            return PreflightResult(None, example_bytes, True, integers, str(refusal).rstrip("."))
+            return PreflightResult(None, example_bytes, True, integers, textwrap.shorten(str(refusal), 250).rstrip("."))
 
 
 def _first_look(objective: Objective, like: Batch) -> tuple[range, list[Recording], set[str]]:
@@ -124,7 +128,7 @@ class _Loop:
                     loss = _call(objective, batch, [position])
                     self.losses[position], gradients = loss.detach()[0], objective.gradients(loss, torch.ones(1))
             except (RuntimeError, TypeError) as error:
-                raise NoFastPath(f"it doesn't run in float64, so the fast path can't be checked ({error})") from error
+                raise NoFastPath(f"it fails in the float64 trial that would check the fast path ({error})") from error
             while gradients:
                 name, gradient = gradients.popitem()
                 self.sums[name].add_(gradient, alpha=float(self.factors[position]))
@@ -208,6 +212,27 @@ def _check_extremes(objective: Objective, batch: Batch) -> None:
         alone = torch.cat([_losses(objective, batch, [position]) for position in range(3)])
         if not torch.allclose(_losses(objective, batch), alone, rtol=1e-6, atol=1e-9, equal_nan=True):
             raise NoFastPath("examples with large values influence each other")
+
+
+def _crossing(objective: Objective, small: Recording, like: Batch, integers: range) -> NoFastPath | None:
+    """The reason for the slow path, if any tensor carries values from one example to another."""
+
+    def record(replaced: int | None) -> Recording:
+        batch, spares = (synthetic(like, 3, integers, seed) for seed in (0, 1))
+        for tensor, spare in zip(tensors_in(batch), tensors_in(spares), strict=True):
+            if tensor.ndim and replaced is not None:
+                tensor[replaced] = spare[replaced]
+        reseed(objective.device)
+        return watch(objective, batch, keep_values=True)
+
+    with sandbox(objective):
+        try:
+            usual = record(None)
+            for example in (0, 2):
+                require_own_rows(small, usual, record(example), example)
+        except NoFastPath as refusal:
+            return refusal
+    return None
 
 
 def _check_independence(objective: Objective, batch: Batch, other: Batch, alone: Tensor) -> None:

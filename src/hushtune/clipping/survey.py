@@ -21,7 +21,7 @@ from hushtune.clipping.objective import Objective
 _READS_VALUES = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy"}
     | {"equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
-    | {"sort", "argsort"}
+    | {"sort", "argsort", "randperm"}
 )
 _DRAWS = frozenset(
     {"rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"}
@@ -80,6 +80,8 @@ class Recording:
     reads: str | None = None
     draws: bool = False
     saved_bytes: int = 0
+    values: list[Tensor] = field(default_factory=list)
+    """The tensors of ``from_data``, if they were asked for."""
 
 
 class _Watcher(OperationMode):
@@ -115,6 +117,7 @@ class _Watcher(OperationMode):
             for output in outputs:
                 self.data[id(output)] = output
                 self.recording.from_data.append((name, output.shape))
+                self.recording.values.append(output)
                 self.shared.pop(id(output), None)
                 if output._base is not None and name.endswith("_"):
                     self.data[id(output._base)] = output._base
@@ -137,12 +140,13 @@ def _selects_by_value(name: str, operands: list[Tensor]) -> bool:
     return name == "where" and len(operands) == 1 and operands[0].ndim == 1
 
 
-def watch(objective: Objective, batch: Batch) -> Recording:
+def watch(objective: Objective, batch: Batch, keep_values: bool = False) -> Recording:
     watcher = _Watcher(objective, batch)
     with objective.isolated(), watcher:
         objective.losses(batch)
     storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in watcher.data.values() if not tensor.is_sparse}
     watcher.recording.saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+    watcher.recording.values = [value.detach() for value in watcher.recording.values if keep_values]
     return watcher.recording
 
 
@@ -189,3 +193,25 @@ def find_trace(small: Recording, large: Recording) -> list[Node]:
             raise NoFastPath(f"{min(parameters)} is used by {call.func.__name__}, which has no rule")
         trace.append(Node(call.func, sources, operands, output, makes, parameters))
     return trace
+
+
+def require_own_rows(small: Recording, usual: Recording, changed: Recording, example: int) -> None:
+    """``changed`` is ``usual`` with one example replaced. In every tensor on the way, only that one's rows may differ.
+
+    The losses alone would not show mixing that a random mask, or a weight that is zero for now, happens to hide.
+    """
+    for recording in (usual, changed):
+        _require_a_fixed_control_flow(small, recording)
+    for (name, shape), first, second in zip(small.from_data, usual.values, changed.values, strict=True):
+        axis = next((dim for dim, size in enumerate(first.shape) if size != shape[dim]), None)
+        if axis is None or first.is_sparse:
+            continue
+        same = torch.isclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+        differs, each = (
+            ~same.movedim(axis, 0).reshape(first.shape[axis], -1).all(1),
+            first.shape[axis] // usual.examples,
+        )
+        # The batch may have been merged with dimensions before it and after it.
+        layouts = (differs.view(outer, usual.examples, -1) for outer in range(1, each + 1) if each % outer == 0)
+        if not any(layout[:, example].sum() == layout.sum() for layout in layouts):
+            raise NoFastPath(f"{name} carries values from one example to another")

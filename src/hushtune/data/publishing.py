@@ -74,6 +74,8 @@ def _numbering(names: Sequence[str], holders: Sequence[int]) -> bool:
     if not numbers or len(numbers) < len(names) or min(numbers) not in (-1, 0, 1):
         return False
     span = max(numbers) - min(numbers) + 1
+    if len(names) > _SHORT_LIST and min(holders) < 5 <= median(holders) / 2:  # As the oldest ages thin out.
+        return False
     return span == len(names) or (len(names) >= 0.8 * span and holders.count(1) <= len(names) // 20)
 
 
@@ -98,11 +100,16 @@ def _personal(images: ImageSet, groups: NDArray[np.int64], names: Sequence[str],
         if all(unit_key(unit) == keys[i] for unit, i in zip(images.columns[images.unit_column], groups, strict=True)):
             return f"the ids of the units themselves: {quoted(names, 4)}"
     sentences = [name for name in lone if len(name.split()) >= 6]
-    if text := sentences if _most(names, sentences) else [name for name in lone if len(name) > 200]:
+    terse = median(len(name.split()) for name in names) <= 3
+    if (
+        text := sentences
+        if _most(names, sentences)
+        else [name for name in lone if len(name) > 200 or (terse and name in sentences)]
+    ):
         return f"free text: {quoted(text, 2)}"
     # A code that many people are known to share identifies none of them, however it looks.
     shared = _people(images, len(names)) is not None and median(holders) >= 5
-    ids = [] if shared else _serials(names) or _long_numbers(names)
+    ids = [] if shared else _serials(names) or _codes(names) or _long_numbers(names)
     if ids := ids if _most(names, ids) else _long_numbers(lone, digits=7):
         return f"{_IDS}: {quoted(ids, 4)}"
     for least, few in _FEW_UNITS:
@@ -145,6 +152,15 @@ def _serials(names: Sequence[str]) -> list[str]:
         if PERSON.fullmatch(prefix) or prefix in ("id", "sub") or initial or (width > 3 and count > _SHORT_LIST):
             return [match[0] for match in group] if _most(names, group) else []
     return []
+
+
+def _codes(names: Sequence[str]) -> list[str]:
+    """A long list of names that differ in four digits or more alone, or are long codes in capitals and digits."""
+    numbered = [name for name in names if len(re.findall(r"\d", name)) >= 4 and not _QUANTITY.fullmatch(name)]
+    alike = len({re.sub(r"\d", "", name) for name in numbered}) <= len(numbered) / 4
+    codes = [name for name in numbered if alike and len(name) > 8]
+    codes = codes or [name for name in names if re.fullmatch(r"(?=.*\d)[A-Z\d_-]{10,}", name)]
+    return codes if len(codes) > _SHORT_LIST else []
 
 
 def _most(names: Sequence[str], some: Sequence[object]) -> bool:

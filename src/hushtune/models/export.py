@@ -14,6 +14,7 @@ from hushtune.errors import ModelError
 from hushtune.models.adapters import merge_adapters, save_adapter
 from hushtune.models.backbone import Backbone, logits_of, with_head
 from hushtune.models.hub import quietly
+from hushtune.support.digests import module_digests
 from hushtune.tasks import Task
 
 _TOLERANCE = 1e-4
@@ -35,9 +36,10 @@ def export_model(backbone: Backbone, weight: Tensor, bias: Tensor, task: Task, f
             about |= backbone.source.save(merge_adapters(network), backbone, task, folder)
     except SafetensorError as error:
         raise OSError(str(error)) from error
+    tensors = module_digests(network)
     del network
     _compare(backbone, head, task, folder, about)
-    return about | {"inherited": backbone.inherited}
+    return about | {"tensors": tensors, "learned": tensors - backbone.inherited}
 
 
 def _compare(backbone: Backbone, head: nn.Module, task: Task, folder: Path, about: dict[str, Any]) -> None:

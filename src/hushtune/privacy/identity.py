@@ -1,11 +1,9 @@
 """How the ledger recognises data, whatever name a run gives it."""
 
-import heapq
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_SAMPLE_SIZE = 1024
 # Unrelated data sets may share a few images, such as a blank frame.
 _LEAST_SHARED, _LEAST_SHARE = 3, 0.05
 
@@ -14,26 +12,23 @@ _LEAST_SHARED, _LEAST_SHARE = 3, 0.05
 class DataIdentity:
     """``path`` is the data's resolved path, and ``folders`` are those outside it where its images lie.
 
-    ``sample`` holds the smallest hashes of the images, in order. An image that two data sets share has the same
-    hash in both, so their samples overlap as they do, whatever the file names, labels and order.
+    ``images`` holds a hash of each image, so copies are found whatever their names, labels and order.
     """
 
     path: str = ""
     folders: tuple[str, ...] = ()
-    sample: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, path: str, folders: Iterable[str], digests: Iterable[bytes]) -> "DataIdentity":
         outside = sorted(folder for folder in set(folders) if not is_inside(folder, path))
-        return cls(path, tuple(outside), tuple(d[:8].hex() for d in heapq.nsmallest(_SAMPLE_SIZE, set(digests))))
+        return cls(path, tuple(outside), tuple(sorted({digest[:8].hex() for digest in digests})))
 
     def overlaps(self, other: "DataIdentity") -> bool:
         """Whether ``other`` lies in or around this path, reads images from it, or has copies of its images."""
         if is_inside(self.path, other.path) or any(is_inside(p, self.path) for p in (other.path, *other.folders)):
             return True
-        # Up to the end of a full sample, both samples list every image.
-        end = min((s[-1] for s in (self.sample, other.sample) if len(s) == _SAMPLE_SIZE), default="g")
-        ours, theirs = ({digest for digest in s if digest <= end} for s in (self.sample, other.sample))
+        ours, theirs = set(self.images), set(other.images)
         fewer = min(len(ours), len(theirs))
         return len(ours & theirs) >= max(1, min(_LEAST_SHARED, fewer), _LEAST_SHARE * fewer)
 

@@ -3,12 +3,13 @@
 A module may store what it sees anywhere in itself: in a parameter, a buffer, a list, or an object that it holds. That
 would carry one unit's data into another unit's term, or into the released model. Instead of watching for such writes,
 each pass over private data runs on a copy of everything that the module's attributes lead to, and the copy is thrown
-away. The module object and its trainable parameters keep their identity, so hooks and a loss that refer to them work.
+away. Modules, parameters and plain objects keep their identity, so hooks and a loss that refer to them work.
 
 Out of reach is what Python's ``deepcopy`` doesn't copy: globals, class attributes, closures and files.
 """
 
 import copy
+import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,15 +17,16 @@ from functools import cache
 from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hushtune.support import console
 
 _CONSTANTS = frozenset({NoneType, bool, int, float, str, bytes, type, FunctionType, BuiltinFunctionType, torch.dtype})
+# A copy of a generator would repeat its draws in every pass. A bare object holds nothing.
+_CONSTANTS |= {torch.Generator, np.random.Generator, np.random.RandomState, random.Random, object}
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set})
-_FOLLOWED = (nn.Module, Tensor, SimpleNamespace)
-_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 @contextmanager
@@ -48,8 +50,8 @@ def one_at_a_time(module: nn.Module, run: Callable[[Tensor], Tensor], inputs: Te
 
 
 class _DisposableState:
-    """Modules, trainable parameters and plain containers stay where they are, with their contents swapped for copies,
-    which is quick. Tensors and all other objects are replaced by copies."""
+    """Modules, parameters, plain containers and plain objects stay where they are, with their contents swapped for
+    copies. Other tensors and objects are replaced by copies."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
@@ -63,16 +65,15 @@ class _DisposableState:
             self._copies[id(value)] = value
             if type(value) in _CONTAINERS:
                 self._swap_contents(value)
-            elif isinstance(value, nn.Module | SimpleNamespace):
-                self._swap_contents(vars(value))
-            elif isinstance(value, nn.Parameter) and value.requires_grad:
-                self._undo.callback(_put_parameter_back, value, value.data, value.grad)
+            elif isinstance(value, nn.Parameter):
+                self._undo.callback(_put_parameter_back, value, value.data, value.grad, value.requires_grad)
                 value.data, value.grad = _cloned(value.data), None
                 self._swap_contents(vars(value))
-            else:
-                twin = nn.Parameter(_cloned(value), False) if type(value) is nn.Parameter else _cloned(value)
+            elif isinstance(value, Tensor):
+                self._copies[id(value)] = twin = _cloned(value)
                 vars(twin).update(vars(value))
-                self._copies[id(value)] = twin
+            else:
+                self._swap_contents(vars(value))
         return self._copies[id(value)]
 
     def _swap_contents(self, container: Any) -> None:
@@ -80,13 +81,16 @@ class _DisposableState:
         if not before or type(container) is set:
             return
         for key, value in enumerate(before) if type(container) is list else before.items():
-            kind = type(value)
+            kind: Any = type(value)
             if kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value))):
                 continue
-            if kind in _CONTAINERS or (isinstance(value, _FOLLOWED) and not isinstance(value, _LAZY)):
+            if _is_followed(kind):
                 container[key] = self.stand_in(value)
-            else:
-                self._others.append((container, key))
+                continue
+            for item in value if kind is tuple else ():  # The tuple's copy will then hold these same objects.
+                if _is_followed(item.__class__):
+                    self.stand_in(item)
+            self._others.append((container, key))
 
     def _put_contents_back(self) -> None:
         for container, before in self._contents:
@@ -115,15 +119,32 @@ class _DisposableState:
                     self._undo.callback(object.__setattr__, original, "__dict__", attributes)
 
 
-def _put_parameter_back(parameter: nn.Parameter, data: Tensor, grad: Tensor | None) -> None:
-    parameter.requires_grad_(True).data = data
+@cache
+def _is_followed(kind: Any) -> bool:
+    """An object is plain if its attributes are all of its state, and it asks for no special way to be copied."""
+    if issubclass(kind, nn.Module | Tensor):
+        return not issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
+    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__deepcopy__")
+    plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+    slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
+    return kind in _CONTAINERS or kind is SimpleNamespace or (plain and not slots and bool(kind.__dictoffset__))
+
+
+def _put_parameter_back(parameter: nn.Parameter, data: Tensor, grad: Tensor | None, trains: bool) -> None:
+    parameter.requires_grad_(trains).data = data
     parameter.grad = grad
 
 
 def _cloned(tensor: Tensor) -> Tensor:
     """Large weights are copied only if something writes to them, unless numpy or a file shares their memory."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
-    if plain and tensor.is_cpu and tensor.numel() > 1 << 15 and tensor.untyped_storage().resizable():
+    if (
+        plain
+        and tensor.is_cpu
+        and tensor.numel() > 1 << 15
+        and tensor.untyped_storage().resizable()
+        and not tensor.is_shared()
+    ):
         return torch._lazy_clone(tensor)
     return tensor.clone()
 

@@ -214,8 +214,11 @@ class Ledger:
         with self._transaction() as database:
             return database.execute("SELECT time, reason FROM resets ORDER BY rowid").fetchall()
 
-    def charge(self, entry: Entry, dry_run: bool = False, paid: bool = False) -> None:
-        """Record the entry, or refuse it. One on record costs nothing more, and one that was ``paid`` must be."""
+    def charge(self, entry: Entry, dry_run: bool = False, paid: bool = False, elsewhere: Sequence[Entry] = ()) -> None:
+        """Record the entry, or refuse it. One on record costs nothing more, and one that was ``paid`` must be.
+
+        ``elsewhere`` are the runs on this data that another ledger holds.
+        """
         with self._transaction() as database:
             if known := _entries(database, "id = ?", (entry.id,)):
                 if any(getattr(known[0], k) != getattr(entry, k) for k in ("dataset", "unit", "guarantee", "runs")):
@@ -225,11 +228,16 @@ class Ledger:
             elif paid:
                 raise self._unknown_charge()
             else:
-                remedy = "Use the same --unit, or start a separate account with --dataset NAME."
-                _same_unit(entry, _entries(database, "dataset = ?", (entry.dataset,)), remedy)
-                for name, cap, earlier in _caps_on(database, entry):
-                    _within_cap(entry, earlier, name, cap)
-                self._charge_default(entry, dry_run)
+                namesakes, caps = _entries(database, "dataset = ?", (entry.dataset,)), _caps_on(database, entry)
+                _same_unit(entry, namesakes, alone=True)
+                for name, cap, earlier in caps:
+                    _within_cap(entry, list({other.id: other for other in (*earlier, *elsewhere)}.values()), name, cap)
+                self._charge_default(entry, dry_run, namesakes)
+                if not caps and not dry_run and (names := _caps(database)):
+                    console.warn(
+                        f"No cap holds for '{entry.dataset}'. If it has the same people as data that is capped "
+                        f"({', '.join(list(names)[:3])}), stop this run, and give that name as --dataset."
+                    )
             if not dry_run:
                 _identify(database, entry.dataset, entry.identity)
                 runs = json.dumps([[plan.to_json() for plan in run] for run in entry.runs])
@@ -239,7 +247,7 @@ class Ledger:
                     (entry.id, entry.dataset, entry.unit, entry.kind, entry.guarantee, runs, entry.place),
                 )
 
-    def _charge_default(self, entry: Entry, dry_run: bool) -> None:
+    def _charge_default(self, entry: Entry, dry_run: bool, earlier: Sequence[Entry]) -> None:
         """A cap in the default ledger holds for runs that name another ledger, so they are charged to both."""
         default = Ledger()
         if not (self.markers and default.begun) or (default.path.exists() and default.path.samefile(self.path)):
@@ -249,7 +257,7 @@ class Ledger:
                 return
         notice = f"The default ledger, {default.path}, has a cap on this data, which holds whatever --ledger says."
         try:
-            default.charge(entry, dry_run)
+            default.charge(entry, dry_run, elsewhere=earlier)
         except BudgetError as error:
             raise BudgetError(f"{notice} {error}") from None
         if not dry_run:
@@ -271,7 +279,7 @@ class Ledger:
 
 def _identities(database: sqlite3.Connection) -> list[tuple[str, DataIdentity]]:
     rows = [(name, json.loads(text)) for name, text in database.execute("SELECT dataset, identity FROM identities")]
-    return [(name, DataIdentity(path, tuple(folders), tuple(sample))) for name, (path, folders, sample) in rows]
+    return [(name, DataIdentity(path, tuple(folders), tuple(images))) for name, (path, folders, images) in rows]
 
 
 def _identify(database: sqlite3.Connection, dataset: str, identity: DataIdentity) -> None:
@@ -315,20 +323,22 @@ def _read_runs(text: str) -> Runs:
     return tuple(tuple(map(Plan.from_json, run)) for run in json.loads(text))
 
 
-def _same_unit(entry: Entry, earlier: list[Entry], remedy: str) -> None:
-    def named(unit: str | None) -> str:
-        return "one image" if unit is None else f"the column '{unit.casefold()}'"
-
-    for other in earlier:
-        if other.guarantee and entry.guarantee and named(other.unit) != named(entry.unit):
-            raise BudgetError(
-                f"The ledger keeps '{other.dataset}' with {named(other.unit)} as its unit, and this run's unit "
-                f"is {named(entry.unit)}. Epsilons of different units can't be added. {remedy}"
-            )
+def _same_unit(entry: Entry, earlier: list[Entry], alone: bool) -> None:
+    """Names that were kept apart before a cap joined them may have several units. Each can then go on."""
+    ours, *theirs = (
+        "one image" if run.unit is None else f"the column '{run.unit.casefold()}'"
+        for run in (entry, *(other for other in earlier if other.guarantee))
+    )
+    if entry.guarantee and (others := set(theirs) - {ours}):
+        problem = f"The ledger keeps this data with {min(others)} as its unit, and this run's unit is {ours}."
+        if ours not in theirs:
+            remedy = ", or start a separate account with --dataset NAME" if alone else ", since one cap covers both"
+            raise BudgetError(f"{problem} Epsilons of different units can't be added. Use the same --unit{remedy}.")
+        console.warn(f"{problem} The cap adds their epsilons, but each protects only its own unit.")
 
 
 def _within_cap(entry: Entry, earlier: list[Entry], name: str, cap: Cap) -> None:
-    _same_unit(entry, earlier, f"The cap on '{name}' covers both, so use the same --unit.")
+    _same_unit(entry, earlier, alone=False)
     shared = "" if entry.dataset == name else f" It holds for '{entry.dataset}', which shares its path or images."
     if not entry.guarantee:
         raise BudgetError(

@@ -16,7 +16,7 @@ LIMITS = (
     "How long the training took is not covered.",
     "Other releases from the same data add to this epsilon.",
 )
-PUBLIC_MODEL = "The starting model was declared public. Whatever it had learned before is not covered."
+PUBLIC_MODEL = "A model that this one comes from was declared public. Whatever that one had learned is not covered."
 
 
 def make_statement(
@@ -35,6 +35,7 @@ def make_statement(
     Without ``secret`` randomness, without noise, or with a parent that has none, there is no guarantee.
     """
     guarantee = secret and all(plan.private for plan in plans.values()) and all(p["guarantee"] for p in parents)
+    inherited = [PUBLIC_MODEL for parent in parents if PUBLIC_MODEL in parent.get("limits", ())]
     statement: Statement = {
         "format": FORMAT,
         "guarantee": guarantee,
@@ -52,7 +53,7 @@ def make_statement(
             {"name": name, "unit_column": units[name]} | plan.to_json() | ({} if guarantee else {"epsilon": None})
             for name, plan in plans.items()
         ],
-        "limits": [*LIMITS, *notes],
+        "limits": [*dict.fromkeys([*LIMITS, *notes, *inherited])],
     }
     if guarantee and len(sweep) > 1:
         statement["sweep"] = [[plan.to_json() for plan in dict.fromkeys(run)] for run in sweep]

@@ -3,6 +3,8 @@
 A ``ClippedSum`` starts at zero, and every method that adds to it clips each unit's term first. So whatever values a
 caller passes, one unit moves the sum by ``bound`` at most. The caller owes one thing: it adds each unit once, with a
 term that it computed from that unit's data and from public values alone.
+
+The exception is `add_gradients`. Those terms are never formed, so it has to believe the norms that it is given.
 """
 
 import math
@@ -90,7 +92,7 @@ class ClippedSum:
 
     def add_rows(self, rows: Tensor) -> Self:
         """``rows[i]`` is unit i's term, which is scaled by min(1, bound / its norm)."""
-        flat = rows.reshape(len(rows), self._vector.numel()).to(self._vector.dtype)
+        flat = rows.reshape(len(rows), self._vector.numel()).to(self._vector.device).to(self._vector.dtype)
         factors = _clip_factors(squared_norms(flat).sqrt_(), self._bound)[:, None]
         self._vector.view(-1).add_((torch.where(factors > 0, flat, 0.0) * factors).sum(0))
         return self

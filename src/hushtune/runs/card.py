@@ -11,7 +11,7 @@ from hushtune.privacy.statement import Statement, total
 
 _MOST_ROWS = 60
 _TRUSTED_SERVER = "**Not from the federation's server**, which saw sums without noise and was trusted to add it."
-_QUOTED_EPSILON = re.compile(r"(?:\bepsilon|\beps|[εϵ])(?:\W|\b(?:of|is|was)\b){0,12}?(\d*\.?\d+(?:e-\d+)?)", re.I)
+_QUOTED_EPSILON = re.compile(r"(?:epsilon|\beps|[εϵ])(?:\W|of|is|was|value|used){0,12}?(\d*\.?\d+(?:e-\d+)?)", re.I)
 
 
 def rounded_up(epsilon: float) -> str:
@@ -58,14 +58,18 @@ def card_problems(card: str, statement: Statement, description: Mapping[str, Any
     """A publisher may add to a card, but may neither change what it promises nor quote a smaller epsilon."""
     card = " ".join(card.split())
     promises = [_headline(statement), *_own_units(statement), *_parties(statement).splitlines()[2:]]
+    promises += _limits(statement).splitlines()[2:]
     promises += [_TRUSTED_SERVER] * any(party["trusts_server"] for party in statement["parties"])
     for promise in filter(lambda promise: promise not in card, promises):
         yield f"The card doesn't agree with the statement. It should say: {promise}"
+    rates = [float(rate) for rate in re.findall(r"finds at most (\d+\.?\d*)%", card)]
+    if min(rates, default=0) < (found := _found_percent(statement)) - 0.11:  # Machines may round it differently.
+        yield f"The card doesn't agree with the statement. An attack finds up to {found:g}%."
     names = [*description["classes"], description["base_model"]] if description else []
     for text in (*promises, *map(_text, names)):
         card = card.replace(text, "") if _QUOTED_EPSILON.search(text) else card
     for figure in _QUOTED_EPSILON.findall(card):
-        if float(figure) < 0.99 * total(statement)[0]:
+        if 1e-5 < float(figure) < 0.99 * total(statement)[0]:  # A smaller one is an optimizer's.
             yield f"The card quotes epsilon {figure}, but the statement's is {rounded_up(total(statement)[0])}."
 
 
@@ -86,18 +90,22 @@ def _own_units(statement: Statement) -> list[str]:
     return [f"At {_text(party['name'])} the unit is {_unit(party['unit_column'])}." for party in others]
 
 
-def _protected(statement: Statement) -> str:
+def _found_percent(statement: Statement) -> float:
     epsilon, delta = total(statement)
     found = float(attack.best_true_positive_rate(0.01, epsilon, delta))
     if "composed" not in statement and len(statement["parties"]) == 1:
         plan = Plan.from_json(statement["parties"][0])
         found = min(found, float(attack.trade_off(accounting.profile(plan.mechanisms, plan.grid), 0.01)))
+    return min(100, math.ceil(1000 * found) / 10)
+
+
+def _protected(statement: Statement) -> str:
     lines = [
         f"## What is protected\n\n{_headline(statement)}",
         *_own_units(statement),
         "Whether or not that unit took part, these files would have come out almost the same. Someone who tests "
         "for it, and wrongly accuses 1% of those who didn't take part, finds at most "
-        f"{min(100, math.ceil(1000 * found) / 10):g}% of those who did. Blind guessing finds 1%.",
+        f"{_found_percent(statement):g}% of those who did. Blind guessing finds 1%.",
     ]
     if "composed" in statement:
         causes = ["every run of the sweep that it came from"] * ("sweep" in statement or "sweep_targets" in statement)

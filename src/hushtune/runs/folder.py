@@ -21,6 +21,10 @@ from hushtune.support import console
 from hushtune.support.files import read_json, to_json, write_json
 
 FORMAT = 1
+REVEALS_LABELS = (
+    "Units were dealt to sites by their labels, so site membership and the sites' sizes, which count as public, "
+    "themselves reveal labels."
+)
 _DEALT_BY_LABEL = "Other runs of its sweep dealt units to sites by label. Their epsilons count those sites as public."
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
 PLACES = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}

@@ -10,8 +10,9 @@ from pathlib import Path
 from torch import nn
 
 from hushtune.errors import ModelError, OptionError, RunError
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.statement import PUBLIC_MODEL, Statement
 from hushtune.runs.origin import Origin, read_stamp, recall
+from hushtune.runs.recent import recent_origins
 from hushtune.runs.release import BASE_FOLDER, STATEMENT, hash_file
 from hushtune.runs.verification import statement_problems
 from hushtune.support import console
@@ -37,6 +38,11 @@ def parent_statements(
         )
         return parents
     for parent in parents:
+        if PUBLIC_MODEL in parent["limits"]:
+            console.warn(
+                "The starting model was itself trained from one that was declared public, and this run's statement "
+                "takes that over. It holds only if that earlier model never saw anyone in this data either."
+            )
         if problems := statement_problems(parent):
             raise RunError(f"The starting model's statement doesn't verify. {problems[0]} Restore its {STATEMENT}.")
         for party in parent["parties"]:
@@ -59,7 +65,7 @@ def _origins(model: str | nn.Module, revision: str | None) -> list[Origin]:
     if isinstance(model, nn.Module):
         digests, sources = module_digests(model), _marked_sources(model)
         stored = [_stored_origin(folder) for source in sources for folder in _folder_of(source, None)]
-        marked = bool(sources)
+        marked, stored = bool(sources), [*stored, *recent_origins(model, digests)]
     else:
         folders = list(_folder_of(model, revision))
         stored = [_stored_origin(folder) for folder in folders]

@@ -62,13 +62,16 @@ def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], sta
 
     description = {"format": FORMAT, "hushtune": version("hushtune"), **export(folder)}
     usage, models = description.pop("usage", ""), [description, *description.get("models", {}).values()]
-    inherited = {digest for model in models for digest in model.pop("inherited", ())}
+    # These are of the tensors as a module holds them, which a model's file may fuse or split.
+    tensors, learned = ({digest for model in models for digest in model.pop(key, ())} for key in ("tensors", "learned"))
     write_json(folder / DESCRIPTION, description)
     for path in trained_weights(folder):
         stamp(path, statement)
     statement = statement | _hash_files(folder)
-    tensors = {digest for path in trained_weights(folder) for digest in file_digests(path)}
-    remember(Origin(statement, tensors, tensors - inherited))
+    for path in trained_weights(folder):
+        tensors |= (digests := file_digests(path))
+        learned |= set() if path.name == "model.safetensors" else digests  # Heads, adapters and prompts.
+    remember(Origin(statement, tensors, learned))
     write_json(folder / STATEMENT, statement)
     write_atomically(folder / CARD, model_card(statement, description, usage))
     for path in folder.rglob("*"):

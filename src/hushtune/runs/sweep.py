@@ -21,7 +21,7 @@ from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.privacy.plan import Plan, default_delta
-from hushtune.runs.folder import PLACES, Prepaid, Proposal
+from hushtune.runs.folder import PLACES, REVEALS_LABELS, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
 from hushtune.runs.store import RunStore
 from hushtune.support.files import read_json, to_json
@@ -80,8 +80,8 @@ class SweepFolder:
         self.path, self.record = path, record
         runs = record["runs"]
         places: dict[int, Prepaid] = {}
-        data_path, folders, sample = record.get("identity", ("", (), ()))
-        identity = DataIdentity(data_path, tuple(folders), tuple(sample))
+        data_path, folders, images = record.get("identity", ("", (), ()))
+        identity = DataIdentity(data_path, tuple(folders), tuple(images))
         # The entry without a guarantee comes first: it spends nothing, so a refusal of the other wastes nothing.
         self.entries: list[Entry] = []
         for guarantee, suffix in ((False, "-no-guarantee"), (True, "")):
@@ -96,7 +96,7 @@ class SweepFolder:
                 by_label = {
                     index: (table["epsilon"], table.get("delta") or default_delta(1))
                     for index, table in tables.items()
-                    if deals_by_label(table.get("partition", ""))
+                    if runs[members[index]].get("by_label") or deals_by_label(table.get("partition", ""))
                 }
                 places |= {number: Prepaid(entry, index, by_label) for index, number in enumerate(members)}
         self.cells = [
@@ -121,6 +121,7 @@ class SweepFolder:
                     "label": describe(own) or first.command,
                     "options": table,
                     "guarantee": proposal.guarantee,
+                    "by_label": REVEALS_LABELS in proposal.notes,
                     "fingerprints": proposal.fixed,
                     "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
                     "settings": dict(proposal.settings),

@@ -23,7 +23,8 @@ def home_folder() -> Path:
 
 def marker_folder() -> Path:
     """The folder of the ledgers' markers, which by default lies outside that of the default ledger."""
-    return Path(os.environ.get("HUSHTUNE_HOME") or platformdirs.user_state_dir("hushtune")).expanduser() / "markers"
+    home = os.environ.get("HUSHTUNE_HOME")
+    return Path(home, "markers").expanduser() if home else Path(platformdirs.user_state_dir("hushtune-markers"))
 
 
 def cache_folder() -> Path:

@@ -1,51 +1,82 @@
-"""Keep a pass that the user makes between two steps from leaving statistics in the model's buffers."""
+"""Keep a pass that the user makes between two steps from leaving statistics in the model."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from hushtune.clipping.batches import Batch, map_tensors, synthetic
 from hushtune.clipping.objective import Objective
-from hushtune.clipping.sandbox import sandbox
+from hushtune.clipping.sandbox import reseed, sandbox
 from hushtune.privacy.model_state import listing_changes, same_values
+
+Values = dict[str, Tensor | None]
 
 
 class BufferSnapshot:
-    """No private step changes a buffer, so one that differs from its snapshot was changed between steps."""
+    """No private step changes a buffer or a frozen parameter, so one that differs was changed between steps.
+
+    *Statistics* are those that a pass in training mode can change. They are put back. The user has set any other
+    buffer on purpose, as for a schedule.
+    """
 
     def __init__(self, objective: Objective, like: Batch, integers: range) -> None:
-        self._objective, self._like, self._integers = objective, like, integers
-        self._statistics: set[str] | None = None
+        self._objective = objective
+        norms = [(name, module) for name, module in objective.modules.items() if isinstance(module, _NormBase)]
+        self._statistics = {name for prefix, module in norms for name, _ in module.named_buffers(prefix)}
+        for seed, scale in enumerate((1.0, 1e4, -1e4)):
+            self._statistics.update(_changed_by_a_pass(objective, synthetic(like, 3, integers), scale, seed))
+        self.saved: Values = {}
         self.take()
 
+    def _present(self) -> Values:
+        model = self._objective.model
+        frozen = {
+            name: value for name, value in model.named_parameters() if self._statistics and not value.requires_grad
+        }
+        return {name: value for name, value in frozen.items() if name in self._statistics} | dict(model.named_buffers())
+
     def take(self) -> None:
-        self._saved = {name: buffer.detach().clone() for name, buffer in self._objective.model.named_buffers()}
+        self.saved.clear()
+        self.saved |= {name: value.detach().clone() for name, value in self._present().items() if value is not None}
+        self._versions = self._weight_versions()
 
-    def restore(self) -> None:
-        """Put back the buffers that a pass can change. The user has set any other on purpose, as for a schedule."""
-        for name, buffer in self._objective.model.named_buffers() if self._saved else ():
-            if name not in self._saved or same_values(buffer, self._saved[name]):
+    def _weight_versions(self) -> list[int]:
+        return [value._version for value in self._objective.parameters.values()]
+
+    def note_step(self) -> None:
+        self._versions = self._weight_versions()
+
+    def restore(self, earlier: Mapping[str, Tensor | None] | None = None) -> None:
+        """``earlier`` is the snapshot of a trainer that left these weights. It then replaces this one's statistics."""
+        present, warn = self._present(), self._objective.warn_once
+        for name, value in (earlier or {}).items():
+            if name in self._statistics and value is not None and value.shape == getattr(present.get(name), "shape", 0):
+                self.saved[name] = value
+        # A pass writes to no weight. If all were written to, a checkpoint has been loaded, with its own statistics.
+        loaded = all(now != then for now, then in zip(self._weight_versions(), self._versions, strict=True))
+        for name, value in present.items():
+            if value is None or same_values(value, saved := self.saved.get(name)):
                 continue
-            if name in self._changed_by_a_pass():
-                buffer.data = self._saved[name].to(buffer.device, copy=True)
+            if name in self._statistics and not loaded:
+                if saved is None:
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(self._objective.model.get_submodule(owner), attribute, None)
+                else:
+                    value.data = saved.to(value.device, copy=True)
                 what = "The model was called between steps and updated its statistics, which have been put back"
-                detail = "they could hold private data. Call model.eval() before you evaluate"
+                warn(what, "they could hold private data. Call model.eval() before you evaluate")
             else:
-                self._saved[name] = buffer.detach().clone()
-                what = f"Buffer {name} has changed between steps"
-                detail = "the statement holds only if its new value doesn't come from private data"
-            self._objective.warn_once(what, detail)
+                self.saved[name] = value.detach().clone()
+                what = "Buffers have been loaded" if loaded else f"Buffer {name} has changed"
+                warn(f"{what} between steps", "the statement holds only if the new values don't come from private data")
 
-    def _changed_by_a_pass(self) -> set[str]:
-        if self._statistics is None:
-            self._statistics = {name for scale in (1.0, 1e4, -1e4) for name in self._trial(scale)}
-        return self._statistics
 
-    def _trial(self, scale: float) -> list[str]:
-        """The buffers that made-up input of this scale changes, in training mode and from the snapshot."""
-        objective, (inputs, targets) = self._objective, synthetic(self._like, 3, self._integers)
-        inputs = map_tensors(lambda tensor: tensor * scale if tensor.is_floating_point() else tensor, inputs)
-        with sandbox(objective):
-            for name, buffer in objective.model.train().named_buffers():
-                buffer.data = self._saved.get(name, buffer).to(buffer.device, copy=True)
-            with listing_changes(objective.model) as changed, suppress(Exception):
-                objective.losses(map_tensors(lambda tensor: tensor.to(objective.device), (inputs, targets)))
-        return changed
+def _changed_by_a_pass(objective: Objective, batch: Batch, scale: float, seed: int) -> list[str]:
+    inputs = map_tensors(lambda tensor: tensor * scale if tensor.is_floating_point() else tensor, batch[0])
+    with sandbox(objective):
+        reseed(objective.device, seed)
+        with listing_changes(objective.model.train()) as changed, suppress(Exception):
+            objective.losses(map_tensors(lambda tensor: tensor.to(objective.device), (inputs, batch[1])))
+    return changed

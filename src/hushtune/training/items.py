@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from hushtune.clipping.batches import Batch, tensors_in
 from hushtune.errors import DataError
+from hushtune.support import console
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -27,7 +28,7 @@ class Items:
             )
         if len(dataset) == 0:
             raise DataError("The data set is empty. Pass one with at least one example.")
-        self._dataset, self._model = dataset, model
+        self._dataset, self._model, self._warned = dataset, model, False
         self.may_draw = type(dataset) is not TensorDataset
 
     def __call__(self, indices: torch.Tensor) -> Batch:
@@ -57,4 +58,7 @@ class Items:
                 f"{', '.join(parameters)}, and beside its labels an item has {', '.join(map(str, batch))}. "
                 "Let the data set yield (input, target)."
             )
+        if labels and others and not self._warned:
+            self._warned = True
+            console.warn(f"The model's forward doesn't name the entries {', '.join(others)}, so they go unused.")
         return inputs, labels[0] if labels else others

@@ -36,8 +36,15 @@ class ProbeSettings:
         """Capped where steps would overshoot along the features' widest direction, of variance ``curvature``."""
         if self.lr is not None:
             return self.lr
+        return self._capped(self.length * (1 - self.momentum) / self.steps, curvature)
+
+    def opening_step_size(self, curvature: float) -> float:
+        """For one precise gradient before the others. A step that isn't repeated may overshoot further."""
+        return self._capped(self.length / 4, curvature, overshoot=10.0)
+
+    def _capped(self, length: float, curvature: float, overshoot: float = 1.0) -> float:
         reach = min(self.max_grad_norm, 1.0)  # Clipping above 1 hardly shortens a gradient.
-        return min(self.length * (1 - self.momentum) / self.steps, 3.5 / (curvature + 0.01)) / reach
+        return min(length, overshoot * 3.5 / (curvature + 0.01)) / reach
 
 
 def run_length(noise: float, units: int, classes: int, width: int) -> float:

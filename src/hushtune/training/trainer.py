@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -18,19 +17,18 @@ from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
 from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement
 from hushtune.privacy.sums import SMALLEST_BOUND
-from hushtune.runs.lineage import TRAINER_UNITS, parent_statements
-from hushtune.runs.origin import Origin, remember
+from hushtune.runs.lineage import TRAINER_UNITS
+from hushtune.runs.recent import trainings_of
 from hushtune.support import console
-from hushtune.support.digests import module_digests, tensor_digests
 from hushtune.training.buffers import BufferSnapshot
 from hushtune.training.distributed import join_ranks
 from hushtune.training.items import Items
+from hushtune.training.provenance import Provenance
 from hushtune.training.step import PrivateStep
 from hushtune.training.units import UnitIndex
 
 FORMAT = 2  # Format 1 has no parents.
 _MECHANISM = "gradient"
-_TRAINERS: "weakref.WeakSet[PrivateTrainer]" = weakref.WeakSet()
 
 
 class PrivateTrainer:
@@ -82,18 +80,16 @@ class PrivateTrainer:
             ranks.copy_first_(tensor)
         self._model, self._optimizer = model, optimizer
         self._unit_column = None if units is None else TRAINER_UNITS
-        for other in list(_TRAINERS):  # One that has stopped early may have trained this model.
-            other._remember_weights()
-        counts_parents = plan.private and insecure_noise_seed is None and not public_model
-        self._parents = parent_statements(model, counts_parents, self._unit_column)
-        self._notes = [PUBLIC_MODEL] if public_model else []
-        self._inherited, self._last_step = module_digests(model), list[int]()
         self._curator = Curator(plan, Randomness(insecure_noise_seed), ranks=ranks)
-        self._secret = insecure_noise_seed is None
+        self._secret, self._notes = insecure_noise_seed is None, [PUBLIC_MODEL] if public_model else []
         self._step = PrivateStep(clipper, items, index, self._curator, items.may_draw)
         example = self._step.example
         self._buffers = BufferSnapshot(clipper.objective, example, clipper.preflight(*example).integers)
-        _TRAINERS.add(self)
+        for training in trainings_of(model):
+            self._buffers.restore(training.buffers)
+        counts_parents, trained = plan.private and self._secret and not public_model, [*clipper.parameters.values()]
+        self._provenance = Provenance(model, trained, self._unit_column, counts_parents, self._statement)
+        self._provenance.training.buffers = self._buffers.saved
 
     @property
     def steps_left(self) -> int:
@@ -102,42 +98,36 @@ class PrivateTrainer:
     def step(self) -> None:
         """Take one step. It returns nothing, because a loss is private, and raises once the plan is spent."""
         self._curator.ranks.require_same({"the state that they loaded": (self.steps_left, self._secret)})
-        self._buffers.restore()
+        self._check_model()
         self._step(_MECHANISM, self._optimizer)
-        self._last_step = self._versions()
+        self._buffers.note_step()
+        self._provenance.note_step()
         if not self.steps_left:
-            self._remember_weights()
+            self._provenance.record()
 
     def statement(self) -> Statement:
         """A dict shaped like ``privacy.json``. It covers all planned steps, taken or not."""
+        self._check_model()
+        self._provenance.record()
+        return self._statement(self._provenance.parents)
+
+    def _check_model(self) -> None:
         self._buffers.restore()
-        self._remember_weights()
-        return self._statement()
+        self._provenance.notice_other_weights()
 
-    def _statement(self) -> Statement:
+    def _statement(self, parents: list[Statement]) -> Statement:
         plans, units = {"local": self._curator.plan}, {"local": self._unit_column}
-        return make_statement(plans, units, self._secret, self._notes, self._parents)
-
-    def _versions(self) -> list[int]:
-        """torch counts the writes to each tensor."""
-        return [parameter._version for parameter in self._step.clipper.parameters.values()]
-
-    def _remember_weights(self) -> None:
-        """Let later training recognise the weights that the last step left, unless they have been overwritten."""
-        if self._last_step == self._versions():
-            tensors, self._last_step = module_digests(self._model), []
-            trained = tensor_digests(self._step.clipper.parameters.values())
-            remember(Origin(self._statement(), tensors, trained - self._inherited))
+        return make_statement(plans, units, self._secret, self._notes, parents)
 
     def state_dict(self) -> dict[str, Any]:
         """The model, the optimizer and the steps taken. It holds no state of the secret generator."""
-        self._buffers.restore()
-        self._remember_weights()
+        self._check_model()
+        self._provenance.record()
         return {
             "format": FORMAT,
             "plan": self._curator.plan.to_json(),
             "secret": self._secret,
-            "parents": self._parents,
+            "parents": self._provenance.parents,
             "notes": self._notes,
             "steps_taken": self._curator.used[_MECHANISM],
             "model": self._model.state_dict(),
@@ -155,7 +145,8 @@ class PrivateTrainer:
         self._buffers.take()
         self._optimizer.load_state_dict(state["optimizer"])
         self._secret &= state["secret"]
-        self._parents, self._notes = state.get("parents", self._parents), state.get("notes", self._notes)
+        self._notes = state.get("notes", self._notes)
+        self._provenance.start_from(state.get("parents", self._provenance.parents))
         self._curator.used[_MECHANISM] = max(self._curator.used[_MECHANISM], state["steps_taken"])
 
 
@@ -164,6 +155,9 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, trainable: Mapping[str, n
     missed = [name for name, parameter in trainable.items() if id(parameter) not in held]
     if len(missed) == len(trainable):
         raise OptionError("The optimizer holds no trainable parameter of this model. Build it from model.parameters().")
+    outside = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    if {*map(id, outside)} - {*map(id, trainable.values())}:
+        console.warn("The optimizer holds parameters that aren't the model's. They won't train: put them in the model.")
     if missed:
         console.warn(
             f"The optimizer lacks {len(missed)} of the model's trainable parameters, such as {missed[0]}. They won't "

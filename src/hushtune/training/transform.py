@@ -75,7 +75,9 @@ def stage_requests(shares: Mapping[str, float], scale: float = 1.0) -> list[Requ
 def stage_sum(stage: str, transform: FeatureTransform, unit_features: torch.Tensor) -> ClippedSum:
     """The stage's sum over rows, each the mean feature of one unit. Its sensitivity is ``BOUNDS[stage]``."""
     width = transform(unit_features[:0]).shape[1]
-    total = ClippedSum(BOUNDS[stage], {COVARIANCE: (width, width), MEAN: (width,)}.get(stage, ()), unit_features)
+    # Terms that all point one way make a large sum, whose rounding in float32 would be felt beside the bound.
+    like = unit_features if stage == COVARIANCE else torch.zeros(0, dtype=torch.float64)
+    total = ClippedSum(BOUNDS[stage], {COVARIANCE: (width, width), MEAN: (width,)}.get(stage, ()), like)
     for rows in map(transform, unit_features.split(_ROWS_AT_ONCE)):
         if stage == COVARIANCE:  # For a direction u, uuᵀ has Frobenius norm ‖u‖² ≤ 1.
             directions = torch.nn.functional.normalize(rows, eps=1e-3)
@@ -89,7 +91,7 @@ def measure(stage: str, transform: FeatureTransform, unit_features: torch.Tensor
     """The stage's noisy mean, whose noise has the deviation ``plan.deviation(stage, BOUNDS[stage])``."""
     sample = curator.sample(stage)
     drawn = unit_features if len(sample.units) == len(unit_features) else unit_features[sample.units]
-    return sample.release(stage_sum(stage, transform, drawn)).cpu()
+    return sample.release(stage_sum(stage, transform, drawn)).cpu().float()
 
 
 def refine(

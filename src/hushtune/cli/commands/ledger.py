@@ -31,7 +31,8 @@ def cap(
             print(_headline(account))
             if uncovered := sum(not run["guarantee"] for run in account["runs"]):
                 console.warn(f"{uncovered} earlier runs had no guarantee. The cap says nothing of what they wrote.")
-    console.note(f"The cap is in {book.path}, and holds for runs on this data that use that ledger.")
+    which = "all runs on this data" if book.path == Ledger().path else "runs on this data that use that ledger"
+    console.note(f"The cap is in {book.path}, and holds for {which}.")
 
 
 def show(

@@ -23,9 +23,9 @@ from hushtune.privacy.calibration import Request
 from hushtune.training.learners.network import BACKBONE
 from hushtune.training.probe_rules import PROBE
 from hushtune.training.recipe import Recipe, choose_recipe
-from hushtune.training.update_rules import State, UpdateRule, split_like
+from hushtune.training.update_rules import State, split_like
 
-_FIRST_SHARE = 0.3
+_FIRST_SHARE = 0.55  # With less, small groups go unnoticed at epsilon 1. It was chosen on held-out training images.
 
 
 class SharedSteps(Settings):
@@ -95,7 +95,7 @@ class SharedStepsServer(ClusteredServer):
     def _step_sizes(self) -> list[float]:
         return [1.0] * len(self._models)
 
-    def _rule(self, phase: int, sites: Sequence[str]) -> UpdateRule:
+    def _pace(self, phase: int, sites: Sequence[str]) -> float:
         """The recipe's steps suit all sites together. A smaller cluster has more noise, and takes shorter ones."""
         learner = self._learners.phases[phase]
 
@@ -107,7 +107,7 @@ class SharedStepsServer(ClusteredServer):
 
         if phase not in self._full_pace:
             self._full_pace[phase] = pace(list(self._plans))
-        return learner.update_rule(pace(sites) / self._full_pace[phase])
+        return pace(sites) / self._full_pace[phase]
 
     @cached_property
     def _full_pace(self) -> dict[int, float]:
@@ -119,8 +119,11 @@ class SharedStepsServer(ClusteredServer):
         gradient = torch.zeros_like(weights)
         for site in sites:
             gradient.sub_(outcome.updates[site], alpha=self._plans[site].units / total)
-        tensors = split_like(weights, self._learners.phases[phase].weights)
-        self._rule(phase, sites).step(tensors, gradient, self._rule_state(cluster))
+        learner, pace = self._learners.phases[phase], self._pace(phase, sites)
+        if self._settings.mechanism(outcome.number) == FIRST:
+            learner.opening_rule(pace).step(split_like(weights, learner.weights), gradient, {})
+        else:
+            learner.update_rule(pace).step(split_like(weights, learner.weights), gradient, self._rule_state(cluster))
         return weights
 
     def _rule_state(self, cluster: int) -> State:
@@ -128,14 +131,15 @@ class SharedStepsServer(ClusteredServer):
 
     def _after_round(self, training_round: int) -> None:
         settings, phase = self._settings, self._settings.phase(training_round)
+        learner = self._learners.phases[phase]
         if self._grouping.pulls:
             anchor, pull = self._mean_model(), settings.total_pull / settings.parsed.phases[phase].steps
             self._models = [model.lerp(anchor, pull / (1 + pull)) for model in self._models]
         if training_round + 1 in (settings.grouping_rounds, settings.rounds):
             for cluster, sites in self._members().items():
                 self._models[cluster] = weights = self._models[cluster].clone()
-                tensors = split_like(weights, self._learners.phases[phase].weights)
-                self._rule(phase, sites).finish(tensors, self._rule_state(cluster))
+                rule = learner.update_rule(self._pace(phase, sites))
+                rule.finish(split_like(weights, learner.weights), self._rule_state(cluster))
             self._carried = {}
         if settings.phase(training_round + 1) != phase:
             self._models = list(map(self._learners.after_probe, self._models))

@@ -37,6 +37,10 @@ class Learner(ABC):
     def update_rule(self, pace: float = 1.0) -> UpdateRule:
         """A ``pace`` below 1 is for a part of the data, which has more noise and so can afford less movement."""
 
+    def opening_rule(self, pace: float) -> UpdateRule:
+        """For a first step on a gradient that has far less noise than the later ones."""
+        return self.update_rule(pace)
+
     @abstractmethod
     def pace(self, noise: float, units: int) -> float:
         """Up to a constant, how far training may go on so many ``units``, if the whole phase has this ``noise``."""

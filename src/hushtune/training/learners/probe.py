@@ -36,6 +36,11 @@ class ProbeLearner(Learner):
         settings = replace(self.settings, length=pace * self.settings.length)
         return Momentum(settings.step_size(self.transform.curvature), settings.momentum)
 
+    def opening_rule(self, pace: float) -> Momentum:
+        assert self.settings is not None
+        settings = replace(self.settings, length=pace * self.settings.length)
+        return Momentum(settings.opening_step_size(self.transform.curvature), 0.0)
+
     def pace(self, noise: float, units: int) -> float:
         return run_length(noise, units, len(self.model.task.classes), self.model.backbone.width)
 
