@@ -90,11 +90,13 @@ def time_row(workload: Workload, device: str) -> str:
         take_turns(private, [opacus], workload.rounds // 3)
     ours, plainly, theirs = take_turns(private, [plain, opacus], workload.rounds)
     over = alike = ratio(ours, plainly)
+    lead = ratio(theirs, ours)
     if device == "cpu" and products.onednn_is_faster():  # That advantage hides part of the cost of privacy.
         with mock.patch.object(products, "onednn_is_faster", lambda: False):
-            alike = ratio(*take_turns(private, [plain], workload.rounds))
+            slower, plain_again, theirs_again = take_turns(private, [plain, opacus], workload.rounds)
+        alike, lead = ratio(slower, plain_again), ratio(theirs_again, slower)
     times = " | ".join(f"{median(seconds) * 1e3:,.1f}" for seconds in (plainly, ours, theirs))
-    return f"| {workload.title} | {times} ({mode}) | {over:.2f} | {alike:.2f} | {ratio(theirs, ours):.2f} |"
+    return f"| {workload.title} | {times} ({mode}) | {over:.2f} | {alike:.2f} | {lead:.2f} |"
 
 
 def peak_megabytes(device: str) -> float:
@@ -146,7 +148,7 @@ def main() -> None:
         return
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads\n")
     if options.only != "memory":
-        print("| workload | plain, ms | ours, ms | Opacus, ms | over plain | on torch's kernels | faster than Opacus |")
+        print("| workload | plain, ms | ours, ms | Opacus, ms | over plain | on torch's kernels | Opacus over that |")
         print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
         for name in names:
             print(time_row(WORKLOADS[name], options.device), flush=True)

@@ -1,8 +1,11 @@
 """The examples of the tutorial and the reference run as they are written."""
 
 import re
+import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,9 +43,38 @@ def test_the_demo_runs_twice(cli, tmp_path, tiny_model, monkeypatch):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_keywords_and_the_reference_follow_the_options_model():
+    for path, make in runpy.run_path(str(ROOT / "scripts/generate.py"))["FILES"].items():
+        assert path.read_text(encoding="utf-8") == make(), "run make generate"
+
+
+def test_mypy_checks_the_keywords_in_a_users_file(tmp_path):
+    calls = [
+        'finetune("d", epsilon=1.0, out="r", epochs=2)',
+        'simulate("d", epsilon=1, out="r", method="fedavg", sites=3)',
+        'audit("d", epsilon=1, out="r", canaries=50, tune="lp")',
+        'sweep("grid.toml", "d", out="r", epsilon=[1, 2])',
+        'finetune("d", epsilon=1.0, out="r", epocs=2)',
+        'finetune("d", epsilon=1.0, out="r", sites=2)',
+        'simulate("d", epsilon="one", out="r")',
+        'audit("d", epsilon=1, out="r", canary=50)',
+        'sweep("grid.toml", "d", out="r", seeds=[1, 2])',
+    ]
+    (tmp_path / "user.py").write_text("import hushtune\n" + "".join(f"hushtune.{call}\n" for call in calls))
+    found = subprocess.run(
+        [sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert set(re.findall(r"user.py:(\d+): error", found.stdout)) == {"6", "7", "8", "9", "10"}, found.stdout
 
 
 def test_the_code_that_has_to_be_trusted_can_be_read_in_one_sitting():

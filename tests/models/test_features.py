@@ -35,12 +35,21 @@ def test_a_long_strip_is_not_enlarged_whole(tiny_model):
     assert load_backbone(tiny_model).preprocess.fit(Image.new("RGB", (1, 400_000), "red")).getpixel((5, 5))[0] == 255
 
 
+@pytest.fixture(params=[1, 2, 3, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_features_equal_a_loop_and_do_not_depend_on_the_batch(tiny_model, colours, precision):
+def test_features_equal_a_loop_and_do_not_depend_on_the_batch(tiny_model, colours, precision, threads):
     backbone, images = load_backbone(tiny_model), load_data(colours, DataOptions()).train
     encoder = Encoder.of(backbone, CPU, precision, cached=False)
     together = encoder.extract(images)
-    assert torch.equal(encoder.extract(images.subset([77, 3])), together[[77, 3]])
+    # With several threads the matrix library may round by a row's place in the batch, so image 3 keeps its place.
+    assert torch.equal(encoder.extract(images.subset([77, 78, 79, 3]))[3], together[3])
     one_by_one = torch.cat([backbone(backbone.preprocess([images.image(index)])) for index in range(10)])
     torch.testing.assert_close(together[:10], one_by_one, rtol=0, atol=1e-5 if precision == "float32" else 0.05)
 

@@ -108,3 +108,11 @@ def test_a_class_may_be_called_like_an_epsilon(tmp_path, colours):
     data = shutil.copytree(colours / "train", tmp_path / "data")
     (data / "red").rename(data / "epsilon 0.1")
     assert hushtune.verify(hushtune.finetune(data, model="cnn", tune="lp", epsilon=1, out=tmp_path / "run").path)
+
+
+@pytest.mark.parametrize(("name", "key"), [("release/hushtune.json", "classes"), ("release/privacy.json", "parties")])
+def test_a_damaged_record_is_named(tmp_path, name, key):
+    run = shutil.copytree(STORED / "finished/first", tmp_path / "run")
+    (run / name).write_text(json.dumps(json.loads((run / name).read_text()) | {key: 3}))
+    with pytest.raises(hushtune.HushtuneError, match=f"damaged at {key}"):
+        hushtune.load(run) if key == "classes" else hushtune.report(run)

@@ -3,11 +3,12 @@
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from hushtune.api.inputs import ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.keywords import AuditKeywords
 from hushtune.auditing.audit import Audit, require_enough
 from hushtune.auditing.subjects import LOCAL, Federating, Subject, Tuning
 from hushtune.data import Data
@@ -46,11 +47,19 @@ class AuditResult:
         return self.results["refuted"]
 
 
-def audit(data: Any, **keywords: Any) -> AuditResult:
-    """Attack models trained on ``data``, and write a lower bound on their epsilon to ``out``. No model is kept.
+def audit(data: Any, **keywords: Unpack[AuditKeywords]) -> AuditResult:
+    """Train with the given settings and attack the result, to find a lower bound on its epsilon. No model is kept.
 
-    Keywords mirror the flags of ``hushtune audit``: those of ``finetune`` or, with ``method``, ``partition`` or
-    ``sites``, those of ``simulate``. ``data`` and ``test`` may be Datasets, and ``model`` an ``nn.Module``.
+    Args:
+        data: A path or a map-style Dataset. The results are not private, so prefer public data.
+        **keywords: The flags of ``hushtune audit``: those of ``finetune`` or, with ``method``, ``partition`` or
+            ``sites``, those of ``simulate``, and the sizes of the attacks.
+
+    Returns:
+        ``epsilon_lower_bound``, whether the claimed epsilon is ``refuted``, and all ``results``, as written to ``out``.
+
+    Example:
+        >>> hushtune.audit("public-scans", epsilon=4, tune="lp", out="audit").refuted
     """
     options, module, test = split_keywords(AuditOptions, keywords)
     training, out = options.training(), options.out

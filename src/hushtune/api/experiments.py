@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
+from hushtune.api.keywords import PathLike, SweepKeywords
 from hushtune.errors import HushtuneError, OptionError, RunError
 from hushtune.options.sweep import Grid, describe, read_grid, varying
 from hushtune.options.training import TrainingOptions
@@ -22,8 +23,6 @@ from hushtune.support import console
 
 if TYPE_CHECKING:
     from hushtune.data import Data
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,18 @@ class _Job(Protocol):
 
 
 def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None, *, baseline: str | None = None) -> Report:
-    """Compare run and sweep folders. Under ``out``, write the tables and plots as HTML, Markdown and CSV.
+    """Compare finished runs by their test scores. The result is private.
 
-    Differences are taken from the row called ``baseline``, by default the first.
+    Args:
+        runs: One or more folders of runs or sweeps.
+        out: A folder for the tables and plots, as HTML, Markdown and CSV. Without it nothing is written.
+        baseline: The row from which differences are taken. By default it is the first.
+
+    Returns:
+        The report, with its ``summary`` rows and ``markdown()`` tables.
+
+    Example:
+        >>> print(hushtune.report(["results", "other-run"], baseline="lp").markdown())
     """
     path = None if out is None else Path(out).expanduser()
     if path is not None:
@@ -89,15 +97,28 @@ def sweep(
     out: PathLike,
     resume: bool = False,
     dry_run: bool = False,
-    **overrides: Any,
+    **keywords: Unpack[SweepKeywords],
 ) -> Sweep:
-    """Train every run of ``grid``, a sweep file or a dict shaped like one, on one charge to the ledger.
+    """Train a grid of runs as one plan, which costs less privacy than training them one by one.
 
-    Other keywords replace an option of the file, or with a list a whole axis. ``dry_run`` plans and checks only.
+    Args:
+        grid: A sweep file, or a dict shaped like one, with ``command``, ``options`` and ``grid``.
+        data: A path or a map-style Dataset, unless the grid names its data.
+        out: A new folder for the runs and their report.
+        resume: Go on with the interrupted sweep in ``out``, at no new charge.
+        dry_run: Plan and check every run, and charge nothing.
+        **keywords: Each replaces an option of the grid or, if it is a list, a whole axis.
+
+    Returns:
+        The ``runs``, their composed ``epsilon`` and ``delta``, and a ``report`` that compares them.
+
+    Example:
+        >>> result = hushtune.sweep({"command": "finetune"}, "scans", out="results", epsilon=1, tune=["lp", "lp-lora"])
+        >>> best = max(result.runs, key=lambda run: run.metrics["accuracy"])
     """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise OptionError("A sweep runs in one process, or each would be charged. Start it without torchrun.")
-    path = Path(out).expanduser()
+    path, overrides = Path(out).expanduser(), dict(keywords)
     test = None if isinstance(overrides.get("test"), str | os.PathLike) else overrides.pop("test", None)
     expanded = read_grid(grid, path, overrides)
     first, ledger = expanded.runs[0], Ledger(expanded.runs[0].ledger)

@@ -2,11 +2,12 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.keywords import FinetuneKeywords
 from hushtune.data import Data, ImageSet
 from hushtune.data.identity import data_identity
 from hushtune.errors import DataError
@@ -48,11 +49,20 @@ _SHARED_BY_RANKS = {
 }
 
 
-def finetune(data: Any, **keywords: Any) -> Run:
-    """Fine-tune privately on ``data``, a path or a map-style Dataset, and write the run to ``out``.
+def finetune(data: Any, **keywords: Unpack[FinetuneKeywords]) -> Run:
+    """Adapt a pretrained model to images at one site, with differential privacy.
 
-    Keywords mirror the flags of ``hushtune finetune``, and ``epsilon`` and ``out`` are required. ``model`` may
-    be an ``nn.Module``, which is copied and not changed, and ``test`` may be a Dataset.
+    Args:
+        data: The path of class folders, a manifest or an archive, or a map-style Dataset of (image, label).
+        **keywords: The flags of ``hushtune finetune``, which docs/options.md lists. ``epsilon`` and ``out`` are
+            required. ``model`` may be an ``nn.Module``, which is copied, and ``test`` may be a Dataset.
+
+    Returns:
+        The run, with its ``path``, privacy ``statement`` and private ``metrics``. Its ``release/`` may be published.
+
+    Example:
+        >>> run = hushtune.finetune("scans.csv", unit="patient", epsilon=3, out="run")
+        >>> run.metrics["accuracy"], run.statement["parties"][0]["epsilon"]
     """
     options, module, test = split_keywords(FinetuneOptions, keywords)
     ranks = join_ranks(choose_device(options.device))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,9 +15,9 @@ from hushtune.options.training import TrainingOptions
 T = TypeVar("T", bound=TrainingOptions)
 
 
-def split_keywords(kind: type[T], keywords: dict[str, Any]) -> tuple[T, nn.Module | None, Any]:
+def split_keywords(kind: type[T], given: Mapping[str, Any]) -> tuple[T, nn.Module | None, Any]:
     """The options, and what they can't hold: a module given as ``model``, and a Dataset given as ``test``."""
-    keywords = dict(keywords)
+    keywords = dict(given)
     module = keywords.pop("model") if isinstance(keywords.get("model"), nn.Module) else None
     test = keywords.pop("test") if not isinstance(keywords.get("test", ""), str | os.PathLike) else None
     if isinstance(keywords.get("model"), os.PathLike):

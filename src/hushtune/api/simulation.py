@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
+from hushtune.api.keywords import SimulateKeywords
 from hushtune.data.identity import data_identity
 from hushtune.errors import OptionError
 from hushtune.federated import methods
@@ -25,10 +26,20 @@ from hushtune.support import console
 CHECKPOINT = "checkpoint.safetensors"
 
 
-def simulate(data: Any, **keywords: Any) -> Run:
-    """Train privately across simulated sites. The keywords mirror the flags of ``hushtune simulate``.
+def simulate(data: Any, **keywords: Unpack[SimulateKeywords]) -> Run:
+    """Deal one data set to simulated sites, and train a model for each with a federated method.
 
-    ``data`` and ``test`` may be paths or map-style Datasets, and ``model`` may be an ``nn.Module``.
+    Args:
+        data: A path or a map-style Dataset, as for ``finetune``.
+        **keywords: The flags of ``hushtune simulate``, which docs/options.md lists. ``epsilon``, each site's budget,
+            and ``out`` are required. ``model`` may be an ``nn.Module``, and ``test`` a Dataset.
+
+    Returns:
+        The run, with its ``path``, a ``statement`` that lists every site, and private ``metrics``.
+
+    Example:
+        >>> run = hushtune.simulate("scans.csv", method="fedavg", partition="column:hospital", epsilon=3, out="run")
+        >>> run.metrics["worst_accuracy"]
     """
     options, model, test = split_keywords(SimulateOptions, keywords)
     check_out(options.out, options.resume)

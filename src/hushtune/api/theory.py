@@ -29,9 +29,17 @@ class LangevinRun:
 
 
 def langevin(*, config: str | os.PathLike[str] | None = None, **keywords: Any) -> LangevinRun:
-    """Simulate the theory of private fine-tuning, or with ``features=`` check its assumptions on a file.
+    """Simulate the theory of private fine-tuning on made-up data, or check its assumptions on ``features``.
 
-    Keywords mirror the flags of ``hushtune langevin``. Writes langevin.json and langevin.html under ``out``.
+    Args:
+        config: A TOML file of options, which keywords override.
+        **keywords: The flags of ``hushtune langevin``, which docs/options.md lists. ``out`` is required.
+
+    Returns:
+        The ``results``, and the path of a ``page`` that draws them.
+
+    Example:
+        >>> hushtune.langevin(out="theory", studies=["frequency"]).results["studies"]
     """
     options = LangevinOptions.build(config, **keywords)
     out = options.out.expanduser()

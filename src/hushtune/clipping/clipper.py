@@ -24,13 +24,18 @@ _NOT_THE_EXAMPLES_FAULT = (DataError, MemoryError, torch.OutOfMemoryError)
 
 
 class Clipper:
-    """Sums each unit's gradient after clipping it to ``max_grad_norm``. It adds no noise.
+    """Sums each unit's gradient after clipping it. It adds no noise.
 
     A unit's gradient is the mean over its examples, and counts as zero unless it is finite. Each unit's term
     depends on that unit alone and has a norm of at most ``max_grad_norm``, which is thus the sum's sensitivity.
 
-    ``loss_fn(model output, targets)`` returns one loss per example. The parameters are those that require a
-    gradient when the clipper is made.
+    Args:
+        model: Any ``nn.Module``. Its parameters that require a gradient now are those that count.
+        loss_fn: Takes the model's raw output and the targets, and returns one loss for each example.
+        max_grad_norm: The norm that each unit's gradient is clipped to.
+
+    Example:
+        >>> sums = hushtune.Clipper(model, loss_fn)(inputs, targets, units=patients)  # By parameter name.
     """
 
     def __init__(self, model: nn.Module, loss_fn: LossFunction, max_grad_norm: float = 1.0) -> None:

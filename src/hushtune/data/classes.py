@@ -11,7 +11,7 @@ from hushtune.data.faults import check_limit, quoted, reading
 from hushtune.data.listing import Listing
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
-from hushtune.options.text import decode_text
+from hushtune.support.text import decode_text
 
 _NUMBERED_LINE = re.compile(r"([0-9]{1,9})\s*[,;:\t]\s*(.+)")
 _LARGEST_FILE = 16 << 20

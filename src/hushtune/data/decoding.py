@@ -40,7 +40,18 @@ class Decoded:
 
 
 def read_image(path: str | os.PathLike[str], *, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """The upright 8-bit RGB picture that training sees, before resizing."""
+    """Read an image file as training does, whether it is an ordinary, a 16-bit or a DICOM file.
+
+    Args:
+        path: The file.
+        max_pixels: A larger image is refused.
+
+    Returns:
+        The upright 8-bit RGB picture, before any resizing.
+
+    Example:
+        >>> hushtune.read_image("scan.dcm").save("what-the-model-sees.png")
+    """
     try:
         return decode(read_file(DISK, os.path.expanduser(path), max_pixels), max_pixels).picture
     except BadImage as error:

@@ -20,8 +20,8 @@ from hushtune.data.spool import Spool
 from hushtune.data.trees import Archive, Tree, open_for_seeking
 from hushtune.errors import DataError
 from hushtune.options.data import DataOptions
-from hushtune.options.text import find_encoding
 from hushtune.support import console
+from hushtune.support.text import find_encoding
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".parquet")
 _ROWS_ABOVE_HEADER = 100
@@ -88,23 +88,19 @@ def read_tables(tree: Tree, path: str, options: DataOptions) -> list[Table]:
         return [_read_delimited(text, name, options)]
 
 
-def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
-    stream.seek(0)
-    return iter(lambda: stream.read(_LONGEST_LINE), b"")
-
-
 def _open_text(stream: IO[bytes], name: str, options: DataOptions) -> IO[str]:
     """Count the lines before any is parsed, so that a file past the limit costs no memory."""
     newlines = returns = 0
-    for chunk in _chunks(stream):
+    for chunk in iter(lambda: stream.read(_LONGEST_LINE), b""):
         if len(chunk) == _LONGEST_LINE and b"\n" not in chunk and b"\r" not in chunk:
             raise NoHeader(f"{name} has a line of over a million characters. Give a table of one image a row.")
         newlines, returns = newlines + chunk.count(b"\n"), returns + chunk.count(b"\r")
         if (newlines or returns) > options.max_rows + _ROWS_ABOVE_HEADER:
             check_limit(options, "max_rows", newlines or returns, f"{name} has too many rows")
-    encoding = find_encoding(_chunks(stream))
     stream.seek(0)
-    return io.TextIOWrapper(stream, encoding)
+    encoding = find_encoding(stream.read())
+    stream.seek(0)
+    return io.TextIOWrapper(stream, "utf_8_sig" if encoding == "utf_8" else encoding)
 
 
 def _read_delimited(text: IO[str], name: str, options: DataOptions) -> Table:

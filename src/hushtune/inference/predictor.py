@@ -73,10 +73,20 @@ def load(
     model: nn.Module | str | None = None,
     device: str = "auto",
 ) -> Predictor:
-    """Load a run or a bare release; of a federation, the model of ``site``.
+    """Load a trained model, to classify images with it.
 
-    ``classes`` are new class names for a learned prompt. ``model`` is the architecture, if training was given
-    an ``nn.Module``, or where a prompt's frozen model is.
+    Args:
+        path: A run's folder, or a bare ``release/`` folder.
+        site: In a federation's run, the site whose model to load.
+        classes: New class names, which only a learned prompt can take.
+        model: The architecture, if training was given an ``nn.Module``. For a prompt, where its frozen model is.
+        device: ``auto``, ``cpu``, ``cuda`` or ``mps``.
+
+    Returns:
+        A predictor with ``classes``, ``predict(images)`` and ``predict_proba(images)``.
+
+    Example:
+        >>> hushtune.load("run/release").predict(["scan.png"])
     """
     folder, place = find_weights(path), choose_device(device)
     description = read_description(folder)
@@ -88,7 +98,7 @@ def load(
         return Predictor(scorer, Inputs(preprocess), make_task(task, names), place)
     if classes is not None and list(classes) != description["classes"]:
         raise OptionError("Only a learned prompt can take new class names. Leave --classes out for this model.")
-    about, subfolder, head = description, "", None
+    about, subfolder, head = dict[str, Any](description), "", None
     if description["kind"] == "sites":
         if site is None:
             raise RunError(f"{folder} holds no site's model. Use the run folder of one of the sites.")

@@ -10,7 +10,7 @@ from typing import Any, Self, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from hushtune.errors import OptionError
-from hushtune.options.text import decode_text
+from hushtune.support.text import decode_text
 
 
 def flag(name: str) -> str:

@@ -9,11 +9,11 @@ from pydantic import AfterValidator
 TASKS = {
     "single": "tasks.single_label:SingleLabel",
 }
-# The first that accepts a model loads it. Its name is stored in the release, and says how to load that.
+# The last that accepts a model loads it. Its name is stored in the release, and says how to load that.
 MODEL_SOURCES = {
-    "cnn": "models.sources.cnn:CnnSource",
-    "transformers": "models.sources.transformers:TransformersSource",
     "module": "models.sources.module:ModuleSource",
+    "transformers": "models.sources.transformers:TransformersSource",
+    "cnn": "models.sources.cnn:CnnSource",
 }
 # Those that train the backbone. Each gives --tune NAME, and --tune lp-NAME, in which the linear probe comes first.
 LEARNERS = {

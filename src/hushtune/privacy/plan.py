@@ -1,6 +1,7 @@
 """What a run may do with private data, fixed beforehand from public quantities alone."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -68,7 +69,7 @@ class Mechanism:
         return fields | ({"channels": list(channels)} if channels else {})
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Mechanism":
+    def from_json(cls, fields: Mapping[str, Any]) -> "Mechanism":
         channels = tuple(
             Channel(c["name"], c["noise_multiplier"], c.get("trusted", False)) for c in fields.get("channels", ())
         )
@@ -130,7 +131,7 @@ class Plan:
         }
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Plan":
+    def from_json(cls, fields: Mapping[str, Any]) -> "Plan":
         epsilon = math.inf if fields["epsilon"] is None else fields["epsilon"]
         mechanisms = tuple(Mechanism.from_json(mechanism) for mechanism in fields["mechanisms"])
         return cls(fields["units"], epsilon, fields["delta"], mechanisms, fields.get("grid", 1e-4))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import cast
 
 from hushtune.privacy import accounting
 from hushtune.privacy.plan import Plan
+from hushtune.privacy.records import Budget, Party, Statement
 
 FORMAT = 2
-Statement = dict[str, Any]
 
 LIMITS = (
     "The number of units, site membership, the class list, the starting model and the options count as public.",
@@ -35,6 +35,7 @@ def make_statement(
     Without ``secret`` randomness, without noise, or with a parent that has none, there is no guarantee.
     """
     guarantee = secret and all(plan.private for plan in plans.values()) and all(p["guarantee"] for p in parents)
+    unstated = {} if guarantee else {"epsilon": None}
     inherited = [PUBLIC_MODEL for parent in parents if PUBLIC_MODEL in parent.get("limits", ())]
     statement: Statement = {
         "format": FORMAT,
@@ -50,7 +51,7 @@ def make_statement(
         "weights_sha256": {},
         "parents": list(parents),
         "parties": [
-            {"name": name, "unit_column": units[name]} | plan.to_json() | ({} if guarantee else {"epsilon": None})
+            cast(Party, {"name": name, "unit_column": units[name]} | plan.to_json() | unstated)
             for name, plan in plans.items()
         ],
         "limits": [*dict.fromkeys([*LIMITS, *notes, *inherited])],
@@ -72,13 +73,16 @@ def common_unit(columns: Iterable[str | None]) -> str | None:
 
 def total(statement: Statement) -> tuple[float, float]:
     """The (epsilon, delta) to quote: the composed one where there is one, else the worst party's."""
-    parts = [statement["composed"]] if statement.get("composed") else statement["parties"]
+    return _worst([statement["composed"]] if statement.get("composed") else statement["parties"])
+
+
+def _worst(parts: Sequence[Budget | Party]) -> tuple[float, float]:
     return max(part["epsilon"] for part in parts), max(part["delta"] for part in parts)
 
 
-def compose(statement: Statement) -> dict[str, float]:
+def compose(statement: Statement) -> Budget:
     """A sweep is one plan, and composes tightly. A parent was seen before this run was chosen, so it adds."""
-    epsilon, delta = total({"parties": statement["parties"]})
+    epsilon, delta = _worst(statement["parties"])
     if "sweep" in statement:
         runs = [[Plan.from_json(plan) for plan in run] for run in statement["sweep"]]
         epsilon = accounting.joint_epsilon(runs, delta)

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from hushtune.privacy.statement import Statement, total
-from hushtune.reporting.page import literal, new_figure, write_page
-from hushtune.runs.card import rounded_up
+from hushtune.privacy.records import Statement
+from hushtune.reporting.page import literal, new_figure, stated_figures, write_page
 
 Figures = Mapping[str, Any]
 
@@ -23,15 +22,12 @@ _MARKERS = "os^Dv<>P"
 def write_report(path: Path, metrics: Figures, statement: Statement) -> None:
     sites, diagnostics = metrics["sites"], metrics["diagnostics"]
     first = diagnostics["first_round"]
-    epsilon, delta = total(statement) if statement["guarantee"] else (None, None)
     write_page(
         path,
         "federation.html",
         metrics=metrics,
         first=first,
-        epsilon=epsilon and rounded_up(epsilon),
-        delta=delta,
-        epsilons={party["name"]: party["epsilon"] and rounded_up(party["epsilon"]) for party in statement["parties"]},
+        **stated_figures(statement),
         updates=first and _updates(first, sites),
         evidence=first and _evidence(first),
         history=_history(diagnostics["history"], sites),

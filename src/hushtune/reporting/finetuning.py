@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 from hushtune.privacy import accounting, attack
 from hushtune.privacy.plan import Plan
-from hushtune.privacy.statement import Statement, total
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import total
 from hushtune.reporting.distortion import distortion_figures
 from hushtune.reporting.page import literal, new_figure, write_page
 from hushtune.runs.card import rounded_up

@@ -10,6 +10,9 @@ import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import total
+from hushtune.runs.card import rounded_up
 from hushtune.support.files import write_atomically
 
 
@@ -35,6 +38,13 @@ def _data_uri(figure: Figure) -> str:
 
 def _percent(value: float | None) -> str:
     return "–" if value is None else f"{100 * value:.1f}%"
+
+
+def stated_figures(statement: Statement) -> dict[str, Any]:
+    """The epsilon and delta to quote, and each party's epsilon. All are None without a guarantee."""
+    epsilon, delta = total(statement) if statement["guarantee"] else (None, None)
+    parties = {party["name"]: party["epsilon"] and rounded_up(party["epsilon"]) for party in statement["parties"]}
+    return {"epsilon": epsilon and rounded_up(epsilon), "delta": delta, "epsilons": parties}
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:

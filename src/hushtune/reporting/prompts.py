@@ -7,9 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from hushtune.privacy.statement import Statement, total
-from hushtune.reporting.page import literal, new_figure, write_page
-from hushtune.runs.card import rounded_up
+from hushtune.privacy.records import Statement
+from hushtune.reporting.page import literal, new_figure, stated_figures, write_page
 from hushtune.support import console
 
 Figures = Mapping[str, Any]
@@ -34,7 +33,6 @@ def shortfall(metrics: Figures) -> str | None:
 
 def write_report(path: Path, metrics: Figures, statement: Statement) -> None:
     """It also warns on the console of a run that ended below zero-shot, since not everyone opens the page."""
-    epsilon, delta = total(statement) if statement["guarantee"] else (None, None)
     if warning := shortfall(metrics):
         console.warn(warning)
     write_page(
@@ -42,9 +40,7 @@ def write_report(path: Path, metrics: Figures, statement: Statement) -> None:
         "prompts.html",
         metrics=metrics,
         warning=warning,
-        epsilon=epsilon and rounded_up(epsilon),
-        delta=delta,
-        epsilons={party["name"]: party["epsilon"] and rounded_up(party["epsilon"]) for party in statement["parties"]},
+        **stated_figures(statement),
         trusts_server=any(party["trusts_server"] for party in statement["parties"]),
         charts=[(_chart(metrics["sites"], *view), view[2]) for view in _VIEWS if metrics.get(view[0]) is not None],
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from hushtune.privacy import accounting, attack
 from hushtune.privacy.plan import Plan
-from hushtune.privacy.statement import Statement, total
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import total
 
 _MOST_ROWS = 60
 _TRUSTED_SERVER = "**Not from the federation's server**, which saw sums without noise and was trusted to add it."

@@ -14,7 +14,8 @@ from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger, Runs
 from hushtune.privacy.plan import Plan
-from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement, total
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import PUBLIC_MODEL, make_statement, total
 from hushtune.runs import release
 from hushtune.runs.store import METRICS, RECORD, RunStore
 from hushtune.support import console

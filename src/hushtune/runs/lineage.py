@@ -6,11 +6,13 @@ Nothing in a model says which data it saw, so a parent always counts as having s
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 from torch import nn
 
 from hushtune.errors import ModelError, OptionError, RunError
-from hushtune.privacy.statement import PUBLIC_MODEL, Statement
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import PUBLIC_MODEL
 from hushtune.runs.origin import Origin, read_stamp, recall
 from hushtune.runs.recent import recent_origins
 from hushtune.runs.release import BASE_FOLDER, STATEMENT, hash_file
@@ -135,10 +137,10 @@ def _stored_origin(folder: Path) -> Origin | None:
     if statement is None:
         return None
     tensors = {digest for path in weights for digest in file_digests(path)}
-    return Origin({"guarantee": True} | statement, tensors, tensors)
+    return Origin(cast(Statement, {"guarantee": True} | statement), tensors, tensors)
 
 
-def _listing_statement(folder: Path) -> Statement | None:
+def _listing_statement(folder: Path) -> dict[str, Any] | None:
     for release in (folder, folder.parent):
         if not (release / STATEMENT).is_file() or (release != folder and folder.name == BASE_FOLDER):
             continue
@@ -158,7 +160,7 @@ def _listing_statement(folder: Path) -> Statement | None:
     return None
 
 
-def _stamped_statement(weights: Sequence[Path]) -> Statement | None:
+def _stamped_statement(weights: Sequence[Path]) -> dict[str, Any] | None:
     stamps = [read_stamp(path) for path in weights]
     if any(stamp != stamps[0] for stamp in stamps):
         raise ModelError(f"The weights in {weights[0].parent} come from different runs. Restore the model's folder.")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hushtune.errors import RunError
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.records import Statement
 from hushtune.support import console
 from hushtune.support.files import home_folder, replacing
 
@@ -38,7 +38,7 @@ class Origin:
     learned: Set[str]
 
 
-def claims_of(statement: Statement) -> Statement:
+def claims_of(statement: Statement) -> dict[str, Any]:
     """What a weights file says of itself: its statement, without the hashes of files."""
     if not statement["guarantee"]:
         return {"guarantee": False}
@@ -67,7 +67,7 @@ def stamp(path: Path, statement: Statement) -> None:
         shutil.copyfileobj(old, new)
 
 
-def read_stamp(path: Path) -> Statement | None:
+def read_stamp(path: Path) -> dict[str, Any] | None:
     """The claims in a file's header, if it has any. It raises if they were made for other tensors."""
     try:
         with path.open("rb") as file:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.records import Statement
 from hushtune.runs.origin import Origin
 from hushtune.support.digests import shapes_of, tensor_digests
 

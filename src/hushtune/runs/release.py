@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hushtune.errors import RunError
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import FORMAT as STATEMENT_FORMAT
 from hushtune.runs.card import model_card
 from hushtune.runs.origin import Origin, remember, stamp
-from hushtune.support.files import read_json, sync, write_atomically, write_json
+from hushtune.runs.records import Description, Metrics, read_record
+from hushtune.support.files import sync, write_atomically, write_json
 
 FORMAT = 1
 STATEMENT = "privacy.json"
@@ -27,11 +29,12 @@ class Run:
 
     path: Path
     statement: Statement
-    metrics: dict[str, Any]
+    metrics: Metrics
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        return cls(path, read_json(find_weights(path) / STATEMENT), read_json(path / "private" / "metrics.json"))
+        statement = read_record(find_weights(path) / STATEMENT, Statement, STATEMENT_FORMAT)
+        return cls(path, statement, read_record(path / "private" / "metrics.json", Metrics, FORMAT))
 
 
 def weights_folder(run: Path, guarantee: bool) -> Path:
@@ -49,11 +52,8 @@ def find_weights(path: str | os.PathLike[str]) -> Path:
     raise RunError(f"{path} is neither a run nor a release. Give the --out folder of a run, or its release/ folder.")
 
 
-def read_description(folder: Path) -> dict[str, Any]:
-    description = read_json(folder / DESCRIPTION)
-    if not isinstance(description, dict) or description.get("format") != FORMAT:
-        raise RunError(f"{folder / DESCRIPTION} has a format that this version can't read. Upgrade hushtune.")
-    return description
+def read_description(folder: Path) -> Description:
+    return read_record(folder / DESCRIPTION, Description, FORMAT)
 
 
 def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], statement: Statement) -> None:
@@ -67,7 +67,7 @@ def write_release(folder: Path, export: Callable[[Path], Mapping[str, Any]], sta
     write_json(folder / DESCRIPTION, description)
     for path in trained_weights(folder):
         stamp(path, statement)
-    statement = statement | _hash_files(folder)
+    statement = cast(Statement, statement | _hash_files(folder))
     for path in trained_weights(folder):
         tensors |= (digests := file_digests(path))
         learned |= set() if path.name == "model.safetensors" else digests  # Heads, adapters and prompts.

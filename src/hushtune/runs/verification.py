@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from hushtune.errors import RunError
 from hushtune.privacy import accounting
 from hushtune.privacy.plan import Plan
-from hushtune.privacy.statement import FORMAT, Statement, common_unit, compose
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import FORMAT, common_unit, compose
 from hushtune.runs import release
 from hushtune.runs.card import card_problems
 from hushtune.runs.origin import claims_of, read_stamp
-from hushtune.support.files import read_json
+from hushtune.runs.records import read_record
 
 _LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.md|\.txt)?|\.gitattributes", re.IGNORECASE)
 # What Git, a download from the hub and the Finder leave in a folder.
@@ -35,14 +37,22 @@ class Verification:
 
 
 def verify(path: str | os.PathLike[str]) -> Verification:
-    """Recompute the epsilons and the hashes of a run or a bare release."""
+    """Check a release: recompute its epsilons and hashes, and compare its card and files with its statement.
+
+    Args:
+        path: A run's folder, or a bare ``release/`` folder.
+
+    Returns:
+        A result that is true if nothing is off. Its ``problems`` list what is.
+
+    Example:
+        >>> assert hushtune.verify("run/release")
+    """
     folder = release.find_weights(path)
     try:
-        statement = read_json(folder / release.STATEMENT)
+        statement = read_record(folder / release.STATEMENT, Statement, FORMAT)
     except RunError as error:
-        return Verification({}, [str(error)])
-    if not isinstance(statement, dict):
-        return Verification({}, [f"{release.STATEMENT} holds no statement."])
+        return Verification(cast(Statement, {}), [str(error)])
     if statement.get("guarantee") is False:
         raise RunError(
             f"{path} has no guarantee to verify: it was trained with --epsilon inf or --insecure-noise-seed. "
@@ -66,9 +76,9 @@ def _agree(stated: float, recomputed: float) -> bool:
 
 
 def _arithmetic(statement: Statement) -> Iterator[str]:
-    for key, known in (("format", range(1, FORMAT + 1)), ("relation", ["zero-out"]), ("sampling", ["poisson"])):
-        if statement[key] not in known:
-            yield f"Its {key} is {statement[key]!r}, which this version of hushtune can't check."
+    kind = statement["relation"], statement["sampling"]
+    if kind != ("zero-out", "poisson") or statement["format"] > FORMAT:
+        yield f"This version of hushtune can't check format {statement['format']} with {' and '.join(kind)}."
     if not statement["parties"] or not statement["guarantee"]:
         yield "It claims no guarantee."
         return
@@ -92,7 +102,7 @@ def _arithmetic(statement: Statement) -> Iterator[str]:
             yield "Its sweep doesn't list this run."
     if statement["parents"] or statement.keys() & {"sweep", "sweep_targets", "composed"}:
         stated, composed = statement["composed"], compose(statement)
-        if not all(_agree(stated[key], value) for key, value in composed.items()):
+        if not (_agree(stated["epsilon"], composed["epsilon"]) and _agree(stated["delta"], composed["delta"])):
             yield f"It states a composed {stated}, but its parts give {composed}."
 
 
@@ -117,8 +127,7 @@ def _contradictions(statement: Statement, folder: Path) -> Iterator[str]:
 
 
 def _hashes(statement: Statement) -> dict[str, str]:
-    tables = (statement.get(key) for key in ("weights_sha256", "files_sha256"))
-    return {name: digest for table in tables if isinstance(table, dict) for name, digest in table.items()}
+    return statement["weights_sha256"] | statement.get("files_sha256", {})
 
 
 def _intact(statement: Statement, folder: Path, name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from hushtune.privacy.statement import Statement
+from hushtune.privacy.records import Statement
 from hushtune.runs.lineage import parent_statements
 from hushtune.runs.origin import Origin, remember
 from hushtune.runs.recent import STEPS, Training, keys_of, trainings_of

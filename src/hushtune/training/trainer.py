@@ -15,7 +15,8 @@ from hushtune.errors import BudgetError, OptionError
 from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
-from hushtune.privacy.statement import PUBLIC_MODEL, Statement, make_statement
+from hushtune.privacy.records import Statement
+from hushtune.privacy.statement import PUBLIC_MODEL, make_statement
 from hushtune.privacy.sums import SMALLEST_BOUND
 from hushtune.runs.lineage import TRAINER_UNITS
 from hushtune.runs.recent import trainings_of
@@ -32,14 +33,30 @@ _MECHANISM = "gradient"
 
 
 class PrivateTrainer:
-    """Owns sampling, clipping, noise and accounting for ``steps`` steps of ``batch_size`` units on average.
+    """Train your own model with DP-SGD, in your own loop. It samples, clips, adds noise and accounts.
 
-    ``dataset`` is map-style and yields (input, target). ``loss_fn(raw model output, targets)`` gives one loss
-    an example. ``units`` holds one id an example, in any order. Under torchrun every rank passes the whole
-    data set, in one order, and the batch size is global. No ledger is charged.
+    It charges no ledger. Under torchrun every rank passes the whole data set, in one order.
 
-    If hushtune has trained ``model`` before, the statement adds that epsilon. ``public_model=True`` declares that the
-    model never saw anyone in this data.
+    Args:
+        model: Any ``nn.Module``. It is trained in place.
+        dataset: A map-style Dataset of (input, target), or of dicts.
+        loss_fn: Takes the model's raw output and the targets, and returns one loss for each example.
+        optimizer: A torch optimizer over the model's parameters. It only ever sees noisy gradients.
+        epsilon: The privacy budget for all steps together. ``math.inf`` trains without privacy.
+        steps: How many steps the budget is spread over.
+        batch_size: The expected number of units in a step, over all ranks.
+        delta: The chance that the guarantee fails. By default it is min(1e-5, 1/10N) for N units.
+        max_grad_norm: The norm that each unit's gradient is clipped to.
+        units: One id for each example, such as its patient. Without them each example is a unit.
+        insecure_noise_seed: Makes training repeatable, and voids the guarantee.
+        public_model: Declares that the model never saw anyone in this data. Otherwise, if hushtune has trained it
+            before, the statement adds that epsilon.
+
+    Example:
+        >>> trainer = hushtune.PrivateTrainer(model, dataset, loss_fn, optimizer, epsilon=3, steps=100, batch_size=256)
+        >>> while trainer.steps_left:
+        ...     trainer.step()
+        >>> trainer.statement()["parties"][0]["epsilon"]
     """
 
     def __init__(

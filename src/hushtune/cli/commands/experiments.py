@@ -1,7 +1,7 @@
 """``hushtune sweep`` and ``hushtune report``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,7 +35,8 @@ def sweep(
     from hushtune.runs.card import rounded_up
 
     flags = {"test": test, "classes": classes, "unit": unit, "dataset": dataset, "ledger": ledger, "device": device}
-    overrides = read_assignments(assignments or ()) | {key: value for key, value in flags.items() if value is not None}
+    overrides: dict[str, Any] = read_assignments(assignments or ())
+    overrides |= {key: value for key, value in flags.items() if value is not None}
     result = experiments.sweep(file, data, out=out, resume=resume, dry_run=dry_run, **overrides)
     if dry_run:
         print("\n".join(f"epsilon {rounded_up(epsilon):<8} {name}" for name, epsilon in result.planned.items()))

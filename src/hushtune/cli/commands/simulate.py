@@ -29,7 +29,7 @@ def simulate(data: DataArgument, **keywords: Any) -> None:
         print(f"Clusters: {run.metrics['clusters']}")
     for key, title in _FIGURES.items():
         if run.metrics.get(key) is not None:
-            print(f"{title}: {run.metrics[key]:.1%}")
+            print(f"{title}: {dict(run.metrics)[key]:.1%}")
     print_run(run)
 
 

@@ -19,13 +19,16 @@ from hushtune.federated.clustered.server import ClusteredServer
 from hushtune.federated.clustered.settings import CHOICE, FIRST, Settings, affordable_stages, grouping_settings
 from hushtune.federated.protocol import Federation
 from hushtune.models.backbone import Backbone
+from hushtune.options.registry import LEARNERS
 from hushtune.privacy.calibration import Request
 from hushtune.training.learners.network import BACKBONE
 from hushtune.training.probe_rules import PROBE
-from hushtune.training.recipe import Recipe, choose_recipe
+from hushtune.training.recipe import Recipe, budget_noise, choose_recipe
 from hushtune.training.update_rules import State, split_like
 
-_FIRST_SHARE = 0.55  # With less, small groups go unnoticed at epsilon 1. It was chosen on held-out training images.
+# Round 1's share of the budget. It takes the most where a site's noise, over all of a head's weights, has a norm
+# of _TELLING_NOISE or more under the whole budget. These were chosen on held-out training images.
+_FIRST_SHARES, _TELLING_NOISE = (0.3, 0.6), 0.45
 
 
 class SharedSteps(Settings):
@@ -63,6 +66,13 @@ class SharedSteps(Settings):
         ]
 
 
+def _first_share(federation: Federation, backbone: Backbone, tune: str) -> float:
+    least, most = _FIRST_SHARES
+    noise = budget_noise(federation.options, min(federation.units.values()))
+    needed = noise**2 * len(federation.classes) * backbone.width / _TELLING_NOISE**2
+    return most if tune in LEARNERS else min(max(needed, least), most)
+
+
 def choose_shared_steps(federation: Federation, backbone: Backbone, tune: str) -> dict[str, Any]:
     options, sites, units = federation.options, len(federation.units), sum(federation.units.values())
     if options.local_epochs > 1 or options.first_batch_size or options.pull is not None:
@@ -71,7 +81,7 @@ def choose_shared_steps(federation: Federation, backbone: Backbone, tune: str) -
             "Leave them out, or give --tune lp, lora or fft, and no --epochs."
         )
     values = grouping_settings(federation, rounds=2)
-    values["first_share"] = _FIRST_SHARE * values["full_first_round"]
+    values["first_share"] = _first_share(federation, backbone, tune) if values["full_first_round"] else 0.0
     share = 1 - values["first_share"] - values.get("choice_share", 0.0)
     recipe = choose_recipe(options, tune, backbone, units, len(federation.classes), sites, share)
     if options.rounds:  # Then that is the number of the last phase's steps.

@@ -92,7 +92,7 @@ def load_backbone(
     """Load a hub id, a folder, ``cnn`` or a copy of a module. ``seed`` fixes any weights that start at random."""
     own = copy.deepcopy(model).cpu().float().eval() if isinstance(model, nn.Module) else None
     request = ModelRequest((model or DEFAULT_MODEL) if own is None else own, revision, image_size, input_shape)
-    source = next(source for source in map(source_named, MODEL_SOURCES) if source.accepts(request))
+    source = next(source for source in map(source_named, reversed(MODEL_SOURCES)) if source.accepts(request))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         backbone = source.load(request)

@@ -1,0 +1,63 @@
+"""Break the code on purpose, one place at a time, in a copy, and check that the tests notice.
+
+python scripts/mutations.py [WORD ...]     # only the faults whose name has one of the words
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A fault's name: the file, the right text, the wrong text, and the tests that should fail.
+FAULTS = {
+    "noise ignores the bound": ("privacy/mechanism.py", "multiplier * bound,", "multiplier,", "privacy/test_mechanism.py"),
+    "noise a little small": ("privacy/noise.py", "noise, STEPS_PER_DEVIATION,", "noise, 1000,", "privacy/test_mechanism.py"),
+    "noise off the grid": ("privacy/noise.py", "np.rint(steps, out=steps)", "steps", "privacy/test_mechanism.py"),
+    "server noise for the safest site": ("privacy/mechanism.py", "max(abs(s.weight)", "min(abs(s.weight)", "privacy/test_mechanism.py"),
+    "clip factor of rows": ("privacy/sums.py", "(bound / norms)", "(1.01 * bound / norms)", "privacy/test_mechanism.py"),
+    "clip factor of gradients": ("privacy/sums.py", ".mul_(bound).clamp_", ".mul_(1.01 * bound).clamp_", "clipping/test_clipper.py"),
+    "sampler of fixed size": ("privacy/randomness.py", "self.generator.binomial(population, rate)", "round(population * rate)", "privacy/test_mechanism.py"),
+    "one use past the plan": ("privacy/mechanism.py", "self.left(name) <= 0", "self.left(name) < 0", "privacy/test_mechanism.py"),
+    "accountant drops a step": ("privacy/accounting.py", "self_compose(count) if count > 1", "self_compose(count - 1) if count > 1", "privacy/test_accounting.py"),
+    "parent's delta not added": ("privacy/statement.py", "delta + more_delta", "delta", "runs/test_lineage.py"),
+    "charge ignores earlier runs": ("privacy/ledger.py", "used + charge > cap.epsilon", "charge > cap.epsilon", "privacy/test_ledger.py"),
+    "charge at the cap's whole delta": ("privacy/ledger.py", "cap.delta / cap.epsilon", "cap.delta", "privacy/test_ledger.py"),
+    "second result for one charge": ("privacy/ledger.py", "fetchone()[0] != digest", "fetchone()[0] is None", "runs/test_store.py"),
+    "hash not compared": ("runs/verification.py", " and release.hash_file(folder / name) == _hashes(statement).get(name)", "", "cli/test_commands.py"),
+    "resume forgets what was used": ("api/finetuning.py", 'state.get("used")', "None", "single_site/test_resume.py"),
+    "resume forgets Adam's state": ("single_site/tuning.py", 'state["optimizer"]["state"] if', "{} if", "single_site/test_resume.py"),
+    "resume takes changed data": ("runs/folder.py", 'now["fingerprints"].get(key) != value', "False", "single_site/test_resume.py"),
+    "server resumes without its momentum": ("federated/clustered/server.py", 'state.get("carried", {})', "{}", "federated"),
+    "shared steps weigh sites alike": ("federated/clustered/shared_steps.py", "self._plans[site].units / total", "1 / len(sites)", "federated/test_methods.py"),
+    "local SGD weighs sites alike": ("federated/clustered/local_sgd.py", "share = self._plans[site].units / total", "share = 1 / len(sites)", "federated/test_methods.py"),
+    "mr-mtl never pulls": ("federated/clustered/shared_steps.py", "if self._grouping.pulls:", "if False:", "federated/test_methods.py"),
+    "transform weighs sites alike": ("federated/clustered/server.py", "plan.units ** (2 if plan.private else 1)", "1", "federated/test_methods.py"),
+    "choice takes the worst model": ("federated/clustered/site.py", "int(means.argmin())", "int(means.argmax())", "federated/test_methods.py"),
+    "prompts weigh sites alike": ("federated/prompts/server.py", "PROMPT_RIGHT", "PROMPT_WRONG", "prompts/test_rounds.py"),
+    "a round is answered twice": ("federated/parties.py", "if digest != self._request:", "if False:", "federated/test_parties.py"),
+}  # fmt: skip
+
+
+def noticed(file: str, right: str, wrong: str, tests: str) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        source = shutil.copytree(ROOT / "src", Path(scratch, "src"))
+        path = source / "hushtune" / file
+        if right not in (text := path.read_text()):
+            sys.exit(f"{file} no longer holds {right!r}. Update this script.")
+        path.write_text(text.replace(right, wrong, 1))
+        command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"tests/{tests}"]
+        result = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(source)}, capture_output=True)
+    return result.returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name, fault in FAULTS.items():
+        if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
+            caught = noticed(*fault)
+            missed += not caught
+            print("caught" if caught else "MISSED", name, flush=True)
+    sys.exit(missed)
