@@ -36,7 +36,7 @@ FAULTS = {
     "mr-mtl never pulls": ("federated/clustered/shared_steps.py", "if self._grouping.pulls:", "if False:", "federated/test_methods.py"),
     "transform weighs sites alike": ("federated/clustered/server.py", "plan.units ** (2 if plan.private else 1)", "1", "federated/test_methods.py"),
     "choice takes the worst model": ("federated/clustered/site.py", "int(means.argmin())", "int(means.argmax())", "federated/test_methods.py"),
-    "prompts weigh sites alike": ("federated/prompts/server.py", "PROMPT_RIGHT", "PROMPT_WRONG", "prompts/test_rounds.py"),
+    "prompts weigh sites alike": ("federated/prompts/server.py", "site: units / total", "site: 1 / len(plans)", "prompts/test_rounds.py"),
     "a round is answered twice": ("federated/parties.py", "if digest != self._request:", "if False:", "federated/test_parties.py"),
 }  # fmt: skip
 

@@ -324,6 +324,9 @@ HIDDEN_MIXING = {
     "swap noise": lambda x: torch.where(torch.rand_like(x) < 0.3, x[torch.randint(len(x), (len(x),))], x),
     "a weight that is zero for now": lambda x: x + 0.0 * x.roll(1, 0),
     "a softmax that is off for now": lambda x: x + 0.0 * x.softmax(0),
+    "a rare swap": lambda x: x[
+        torch.where(torch.rand(len(x)) < 0.01, torch.arange(len(x)).roll(1), torch.arange(len(x)))
+    ],
     "filling gaps": lambda x: torch.where(x.isnan(), x.flip(0), x),
 }
 
@@ -332,7 +335,7 @@ HIDDEN_MIXING = {
 def test_mixing_that_no_loss_shows_in_the_trial_takes_the_slow_path(kind):
     clipper = Clipper(Custom(lambda m, x: m.f(HIDDEN_MIXING[kind](x)), f=nn.Linear(4, 3)), cross_entropy)
     clipper(torch.rand(6, 4), LABELS)
-    assert "from one example to another" in clipper.slow_reason
+    assert "from one example to another" in clipper.slow_reason or "random index" in clipper.slow_reason
 
 
 def test_plain_objects_and_frozen_parameters_keep_their_identity():

@@ -151,3 +151,15 @@ def test_fedavg_at_one_site_is_finetune(tmp_path, colours, tiny_model, tune):
     assert federated.statement["parties"][0]["mechanisms"] == alone.statement["parties"][0]["mechanisms"]
     weights = (load_file(next(run.path.rglob("model.safetensors"))) for run in (alone, federated))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tune", ["lp-lora", "lp-fft", "fft"])
+@pytest.mark.parametrize("federated", [False, True])
+def test_a_stock_model_stays_on_the_fast_path_once_its_features_are_transformed(
+    tmp_path, colours, tune, federated, capsys
+):
+    train, options = (hushtune.simulate, {"method": "fedavg", "sites": 2}) if federated else (hushtune.finetune, {})
+    train(
+        colours, model=write_backbone(tmp_path / "vit", "vit"), tune=tune, epsilon=1000, out=tmp_path / "run", **options
+    )
+    assert "one example at a time" not in capsys.readouterr().err

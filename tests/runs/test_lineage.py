@@ -199,7 +199,40 @@ def rewound(model):
     return trainer_for(model)
 
 
-@pytest.mark.parametrize("route", [built_first, loaded_afterwards, rewound])
+def a_frozen_part_loaded_midway(model):
+    model[2].requires_grad_(False)
+    trainer, other = trainer_for(model), plain_module()
+    trainer.step()
+    trainer_for(other, epsilon=2).step()
+    model[2].load_state_dict(other[2].state_dict())
+    return trainer
+
+
+def one_layer_reused(model):
+    other = nn.Sequential(*plain_module()[:4], *(nn.Linear(8, 8) for _ in range(20)), nn.Linear(8, 3))
+    trainer_for(other, epsilon=2).step()
+    return trainer_for(model.insert(3, other[9]))
+
+
+def three_alike(model):
+    trainer_for(model).step()
+    second, third = trainer_for(model), trainer_for(model)
+    third.step()
+    second.step()
+    return second
+
+
+def taking_turns(model):
+    first, second = trainer_for(model), trainer_for(model, epsilon=2)
+    for trainer in (first, second, first, second):
+        trainer.step()
+    return first
+
+
+@pytest.mark.parametrize(
+    "route",
+    [built_first, loaded_afterwards, rewound, a_frozen_part_loaded_midway, one_layer_reused, three_alike, taking_turns],
+)
 def test_any_step_of_another_trainer_counts(route):
     assert quoted(route(plain_module()).statement()) == 3
 

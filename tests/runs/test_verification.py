@@ -71,6 +71,7 @@ def test_a_publisher_may_add_a_licence_and_words(release):
         lambda card: card + "It has an epsilon value of 0.1",
         lambda card: re.sub(r"at most [\d.]+%", "at most 1.1%", card),
         lambda card: re.sub(r"- The relation.*", "", card),
+        lambda card: card + "Trained with epsilon = 0.",
         lambda card: "",
     ],
 )

@@ -186,3 +186,13 @@ def test_an_item_of_a_shape_that_the_model_cannot_take_counts_as_zero(capsys):
     data = [(torch.randn(3 if index == 5 else 4), index % 3) for index in range(9)]
     finish(trainer_for(mlp(), data))
     assert "counts as zero" in capsys.readouterr().err
+
+
+def test_a_part_of_a_checkpoint_keeps_its_statistics_and_a_pass_after_loading_does_not():
+    model, data = mlp(nn.BatchNorm1d(4)), examples()
+    trainer = trainer_for(model, data)
+    model[0].load_state_dict(model[0].state_dict() | {"running_mean": torch.full((4,), 0.5)})
+    assert (trainer.state_dict()["model"]["0.running_mean"] == 0.5).all()
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    model(data.tensors[0])
+    assert (trainer.state_dict()["model"]["0.running_mean"] == 0.5).all()

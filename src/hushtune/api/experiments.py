@@ -225,7 +225,7 @@ def _announce(folder: SweepFolder, proposals: Sequence[Proposal]) -> None:
             console.note("That figure trusts the server, because some of the runs do.")
         if any(cell.prepaid.fit_to_publish()[1] for cell in folder.cells if cell.prepaid.entry.guarantee):
             console.note(
-                "But the plans of runs that deal sites by label hold class counts. The other runs' releases leave "
+                "But the plans of runs whose sites follow the data hold counts of it. The other runs' releases leave "
                 "those plans out and add their whole epsilons, so they state more. To avoid that, make two sweeps."
             )
         parents = {

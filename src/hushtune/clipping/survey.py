@@ -23,6 +23,7 @@ _READS_VALUES = frozenset(
     | {"equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
     | {"sort", "argsort", "randperm"}
 )
+_INDEXES = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take")
 _DRAWS = frozenset(
     {"rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_", "multinomial"}
 )
@@ -90,6 +91,7 @@ class _Watcher(OperationMode):
         self.recording = Recording(count_examples(batch))
         # Both hold their tensors, so that no id is used twice.
         self.data = {id(tensor): tensor for tensor in tensors_in(batch) if tensor.ndim}
+        self.random: set[int] = set()  # Those of the data's tensors that depend on a draw.
         self.shared: dict[int, tuple[Hashable, Tensor]] = {
             id(value): (name, value) for name, value in objective.parameters.items()
         }
@@ -106,6 +108,10 @@ class _Watcher(OperationMode):
         # With max_norm, an embedding rewrites the rows that one example looks up, where another may read them.
         if sees_data and (name in _READS_VALUES or _selects_by_value(name, operands) or kwargs.get("max_norm")):
             self.recording.reads = name
+        # A random index may reach for another example too seldom for any trial to see it.
+        indices = [operand for operand in operands[1:] if not operand.is_floating_point()]
+        if name.startswith(_INDEXES) and self.random.intersection(map(id, indices)):
+            self.recording.reads = f"{name} with a random index"
         result = func(*args, **kwargs)
         outputs = operands[:1] if name == "__setitem__" else tensors_in(result)
         calls = self.recording.calls
@@ -113,6 +119,8 @@ class _Watcher(OperationMode):
             calls.append(_Call(func, sources, shapes, [output.shape for output in outputs], sees_data))
             if not sees_data:
                 self.shared |= {id(output): ((len(calls), n), output) for n, output in enumerate(outputs)}
+        if draws or self.random.intersection(map(id, _read_by(name, operands))):
+            self.random.update(map(id, outputs))
         if sees_data:
             for output in outputs:
                 self.data[id(output)] = output

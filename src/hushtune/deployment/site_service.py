@@ -175,6 +175,8 @@ class SiteService:
             method = methods.build_method(Federation(options, train.classes, terms.units, self.data.named_classes))
             if (steps := sum(request.count for request in method.budget(policy.name))) > policy.max_steps:
                 raise OptionError(f"The job plans {steps:,} steps, which is over the policy's max_steps.")
+            if options.epochs and method.settings["rounds"] > policy.max_rounds:
+                raise OptionError("The job's epochs take more rounds than the policy's max_rounds.")
             plan = make_plans(method, [policy.name])[policy.name]
         except (OptionError, BudgetError) as error:
             raise Refusal(Code.OPTIONS, str(error)) from None

@@ -15,13 +15,17 @@ from hushtune.data.imageset import ImageSet
 from hushtune.data.publishing import site_names_problem
 from hushtune.errors import DataError, OptionError
 from hushtune.federated.protocol import Federation
-from hushtune.options.simulate import MethodOptions, deals_by_label
-from hushtune.runs.folder import REVEALS_LABELS
+from hushtune.options.simulate import MethodOptions
 from hushtune.support import console
 
 Numbers = NDArray[np.int64]
 
 _FORMS = "iid, dirichlet:0.3, classes, rotate:3,6,6,6, flip:3,6,6,6 or column:NAME"
+_REVEALS_LABELS = (
+    "Units were dealt to sites by their labels, so site membership and the sites' sizes, which count as public, "
+    "themselves reveal labels."
+)
+_FROM_A_COLUMN = "Sites come from a column of the data. If it follows the labels, the sites' sizes reveal class counts."
 _PUBLIC_GROUPS = "Each site's group was given with the data, may have steered training, and counts as public."
 
 
@@ -92,7 +96,7 @@ class Partition:
                 f"The data has {train.unit_count} units, too few for {self.sites} sites. Use fewer sites."
             )
         names = [f"site-{number:0{max(2, len(str(self.sites - 1)))}}" for number in range(self.sites)]
-        if deals_by_label(self.kind):
+        if self.kind in ("dirichlet", "classes"):
             return self._by_label(names, train, test, seed)
         if self.kind == "flip" and len(self.groups) > len(train.classes):
             raise OptionError(
@@ -130,7 +134,7 @@ class Partition:
         for empty in np.setdiff1d(np.arange(len(names)), owners):  # A site needs a unit: the largest gives one.
             owners[generator.choice(np.flatnonzero(owners == np.bincount(owners).argmax()))] = empty
         tests = _split(test, _in_proportion(test, shares, generator), names) if test else {}
-        return Sites(_split(train, owners, names), tests, notes=(REVEALS_LABELS,))
+        return Sites(_split(train, owners, names), tests, notes=(_REVEALS_LABELS,))
 
     def _by_column(self, train: ImageSet, test: ImageSet | None) -> Sites:
         cells = _cells(train, self.column)
@@ -154,10 +158,7 @@ class Partition:
             )
         sites = _split(train, owners, names)
         tests = self._tests_by_column(test, places, names) if test else {}
-        by_label = all(
-            label_key(cell) == label_key(train.classes[y]) for cell, y in zip(cells, train.labels, strict=True)
-        )
-        notes = (_PUBLIC_GROUPS,) * bool(self.group_column) + (REVEALS_LABELS,) * by_label
+        notes = (_FROM_A_COLUMN, *[_PUBLIC_GROUPS] * bool(self.group_column))
         return Sites(sites, tests, self._groups(sites), notes, site_names_problem(train, homes, names))
 
     def _tests_by_column(self, test: ImageSet, places: Mapping[str, int], names: list[str]) -> dict[str, ImageSet]:

@@ -13,10 +13,6 @@ def _as_in_training(name: str) -> Any:
     return TrainingOptions.model_fields[name]
 
 
-def deals_by_label(partition: str) -> bool:
-    return partition.strip().lower().startswith(("classes", "dirichlet"))
-
-
 class MethodOptions(PromptOptions):
     """All that a federated method reads. It holds no partition and no local path, so it can travel to sites."""
 

@@ -70,7 +70,7 @@ def card_problems(card: str, statement: Statement, description: Mapping[str, Any
     for text in (*promises, *map(_text, names)):
         card = card.replace(text, "") if _QUOTED_EPSILON.search(text) else card
     for figure in _QUOTED_EPSILON.findall(card):
-        if 1e-5 < float(figure) < 0.99 * total(statement)[0]:  # A smaller one is an optimizer's.
+        if float(figure) < 0.99 * total(statement)[0] and "e" not in figure.lower():  # 1e-8 is an optimizer's.
             yield f"The card quotes epsilon {figure}, but the statement's is {rounded_up(total(statement)[0])}."
 
 

@@ -22,11 +22,7 @@ from hushtune.support import console
 from hushtune.support.files import read_json, to_json, write_json
 
 FORMAT = 1
-REVEALS_LABELS = (
-    "Units were dealt to sites by their labels, so site membership and the sites' sizes, which count as public, "
-    "themselves reveal labels."
-)
-_DEALT_BY_LABEL = "Other runs of its sweep dealt units to sites by label. Their epsilons count those sites as public."
+_OTHER_SITES = "Other runs of its sweep dealt units to sites by label or by a column, and count those sites as public."
 # These say where things are or how fast they go. What is in the files is compared by fingerprint instead.
 PLACES = {"out", "resume", "device", "test", "classes", "image_folder", "ledger", "dataset", "precision"}
 _FREE_ON_RESUME = PLACES | {
@@ -76,18 +72,19 @@ class Proposal:
 class Prepaid:
     """A run's place in a sweep, whose ledger ``entry`` holds the plans of all its runs.
 
-    Where sites were dealt by label, their sizes are class counts. ``by_label`` has the places of such runs, each with
-    the (epsilon, delta) that it was asked to stay within.
+    Where sites were dealt by label or by a column, their sizes are counts of the data. ``hidden`` has the places of the
+    runs whose sizes this run doesn't count as public, each with the (epsilon, delta) that it was asked to stay within.
     """
 
     entry: Entry
     index: int
-    by_label: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    hidden: Mapping[int, tuple[float, float]] = field(default_factory=dict)
 
     def fit_to_publish(self) -> tuple[Runs, list[tuple[float, float]]]:
         """The plans that this run's statement may hold, and the targets of the other runs."""
-        hidden = {} if self.index in self.by_label else self.by_label
-        return tuple(run for place, run in enumerate(self.entry.runs) if place not in hidden), list(hidden.values())
+        return tuple(run for place, run in enumerate(self.entry.runs) if place not in self.hidden), list(
+            self.hidden.values()
+        )
 
 
 def check_out(out: Path, resume: bool) -> None:
@@ -124,7 +121,7 @@ class RunFolder:
         units = {name: proposal.party_units.get(name, proposal.unit_column) for name in self.plans}
         sweep, targets = prepaid.fit_to_publish() if prepaid else ((), [])
         notes = [*proposal.notes, *[PUBLIC_MODEL] * proposal.options.public_model]
-        notes += [_DEALT_BY_LABEL] * bool(prepaid and prepaid.by_label.keys() - {prepaid.index})
+        notes += [_OTHER_SITES] * bool(targets)
         return make_statement(self.plans, units, proposal.guarantee, notes, proposal.parents, sweep, targets)
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:

@@ -36,6 +36,7 @@ class Origin:
     statement: Statement
     tensors: Set[str]
     learned: Set[str]
+    training: Any = None  # The ``recent.Training`` that it is, if that ran in this process.
 
 
 def claims_of(statement: Statement) -> dict[str, Any]:

@@ -1,28 +1,32 @@
 """The weights that each step of a ``PrivateTrainer`` has left in this process.
 
 Its user may stop after any step, and go on with those weights in another trainer or in ``finetune``. Hashing a whole
-model at every step would be slow, so a step is remembered by a few values from a few tensors.
+model at every step would be slow, so a step is remembered by a few values from each tensor.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
 from hushtune.privacy.records import Statement
 from hushtune.runs.origin import Origin
-from hushtune.support.digests import shapes_of, tensor_digests
+from hushtune.support.digests import tensor_digests
 
 Key = tuple[float, ...]
 
 
 @dataclass(eq=False)
 class Training:
-    """``inherited`` has the digests of the model before training, and ``trained`` those of its trainable tensors."""
+    """``alone`` is its statement without parents, and ``statement`` that with its ``parents``.
 
+    Those are kept by what they are, so that each counts once. ``inherited`` has the digests of the starting model.
+    """
+
+    alone: Statement
     statement: Statement
     inherited: Set[str]
-    trained: Set[str]
+    parents: dict[Hashable, Statement] = field(default_factory=dict)
     buffers: dict[str, Tensor | None] = field(default_factory=dict)  # As no private data has changed them.
 
 
@@ -43,10 +47,6 @@ def trainings_of(model: nn.Module) -> dict[Training, list[Tensor]]:
     return found
 
 
-def recent_origins(model: nn.Module, digests: Set[str]) -> list[Origin]:
-    origins = []
-    for training, tensors in trainings_of(model).items():
-        shapes = shapes_of(training.trained)
-        covered = {digest for digest in digests if digest in training.inherited or shapes_of([digest]) <= shapes}
-        origins.append(Origin(training.statement, covered, tensor_digests(tensors)))
-    return origins
+def recent_origins(model: nn.Module) -> list[Origin]:
+    learned = {training: tensor_digests(tensors) for training, tensors in trainings_of(model).items()}
+    return [Origin(each.statement, {*each.inherited, *own}, own, each) for each, own in learned.items()]

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from hushtune.errors import BudgetError, RunError
-from hushtune.options.simulate import deals_by_label
 from hushtune.options.sweep import describe, show, varying
 from hushtune.options.training import TrainingOptions
 from hushtune.privacy.identity import DataIdentity
 from hushtune.privacy.ledger import Entry, Ledger
 from hushtune.privacy.plan import Plan, default_delta
-from hushtune.runs.folder import PLACES, REVEALS_LABELS, Prepaid, Proposal
+from hushtune.runs.folder import PLACES, Prepaid, Proposal
 from hushtune.runs.release import weights_folder
 from hushtune.runs.store import RunStore
 from hushtune.support.files import read_json, to_json
@@ -92,13 +91,10 @@ class SweepFolder:
                     key, record["dataset"], record["unit"], "sweep", guarantee, plans, place, identity=identity
                 )
                 self.entries.append(entry)
-                tables = dict(enumerate(runs[number]["options"] for number in members))
-                by_label = {
-                    index: (table["epsilon"], table.get("delta") or default_delta(1))
-                    for index, table in tables.items()
-                    if runs[members[index]].get("by_label") or deals_by_label(table.get("partition", ""))
-                }
-                places |= {number: Prepaid(entry, index, by_label) for index, number in enumerate(members)}
+                tables = [runs[number]["options"] for number in members]
+                hidden = {basis: _targets_unlike(tables, basis) for basis in set(map(_dealt_by, tables))}
+                for index, number in enumerate(members):
+                    places[number] = Prepaid(entry, index, hidden[_dealt_by(tables[index])])
         self.cells = [
             Cell(path / "runs" / run["name"], run["label"], places[number], run) for number, run in enumerate(runs)
         ]
@@ -121,7 +117,6 @@ class SweepFolder:
                     "label": describe(own) or first.command,
                     "options": table,
                     "guarantee": proposal.guarantee,
-                    "by_label": REVEALS_LABELS in proposal.notes,
                     "fingerprints": proposal.fixed,
                     "plans": {name: plan.to_json() for name, plan in proposal.plans.items()},
                     "settings": dict(proposal.settings),
@@ -189,6 +184,17 @@ class SweepFolder:
             store.start({RECORD.name: self.record})
         with store.open():
             yield
+
+
+def _dealt_by(options: Mapping[str, Any]) -> str | None:
+    """What in the data decides a run's sites, if anything does."""
+    kind, _, detail = (part.strip() for part in options.get("partition", "").lower().partition(":"))
+    return {"classes": "the labels", "dirichlet": "the labels", "column": f"the column {detail}"}.get(kind)
+
+
+def _targets_unlike(tables: Sequence[Mapping[str, Any]], basis: str | None) -> dict[int, tuple[float, float]]:
+    others = {index: table for index, table in enumerate(tables) if _dealt_by(table) not in (None, basis)}
+    return {index: (table["epsilon"], table.get("delta") or default_delta(1)) for index, table in others.items()}
 
 
 def is_sweep(path: Path) -> bool:

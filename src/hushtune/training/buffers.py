@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
@@ -30,7 +31,7 @@ class BufferSnapshot:
         self.saved: Values = {}
         self.take()
 
-    def _present(self) -> Values:
+    def _present(self) -> dict[str, Tensor]:
         model = self._objective.model
         frozen = {
             name: value for name, value in model.named_parameters() if self._statistics and not value.requires_grad
@@ -39,14 +40,32 @@ class BufferSnapshot:
 
     def take(self) -> None:
         self.saved.clear()
-        self.saved |= {name: value.detach().clone() for name, value in self._present().items() if value is not None}
+        self.saved |= {name: value.detach().clone() for name, value in self._present().items()}
         self._versions = self._weight_versions()
 
-    def _weight_versions(self) -> list[int]:
-        return [value._version for value in self._objective.parameters.values()]
+    def _weight_versions(self) -> dict[str, int]:
+        """torch counts the writes to each tensor."""
+        model = self._objective.model
+        tensors = chain(model.named_parameters(), model.named_buffers()) if self.saved else ()
+        return {name: value._version for name, value in tensors}
 
     def note_step(self) -> None:
         self._versions = self._weight_versions()
+
+    def _was_loaded(self, name: str) -> bool:
+        """Loading a checkpoint writes equally often to all tensors of a layer. A pass writes to no trained weight, and
+        BatchNorm's own update is counted for its number of batches alone."""
+        prefix = name.rpartition(".")[0]
+        now = self._weight_versions()
+        writes = {
+            count - self._versions.get(key, 0) for key, count in now.items() if key.startswith(prefix and prefix + ".")
+        }
+        layer = self._objective.modules[prefix]
+        return (
+            len(writes) == 1
+            and min(writes) > 0
+            and (isinstance(layer, _NormBase) or any(True for _ in layer.parameters()))
+        )
 
     def restore(self, earlier: Mapping[str, Tensor | None] | None = None) -> None:
         """``earlier`` is the snapshot of a trainer that left these weights. It then replaces this one's statistics."""
@@ -54,11 +73,9 @@ class BufferSnapshot:
         for name, value in (earlier or {}).items():
             if name in self._statistics and value is not None and value.shape == getattr(present.get(name), "shape", 0):
                 self.saved[name] = value
-        # A pass writes to no weight. If all were written to, a checkpoint has been loaded, with its own statistics.
-        loaded = all(now != then for now, then in zip(self._weight_versions(), self._versions, strict=True))
-        for name, value in present.items():
-            if value is None or same_values(value, saved := self.saved.get(name)):
-                continue
+        changed = {name: value for name, value in present.items() if not same_values(value, self.saved.get(name))}
+        for name, loaded in [(name, self._was_loaded(name)) for name in changed]:
+            value, saved = changed[name], self.saved.get(name)
             if name in self._statistics and not loaded:
                 if saved is None:
                     owner, _, attribute = name.rpartition(".")
@@ -71,6 +88,8 @@ class BufferSnapshot:
                 self.saved[name] = value.detach().clone()
                 what = "Buffers have been loaded" if loaded else f"Buffer {name} has changed"
                 warn(f"{what} between steps", "the statement holds only if the new values don't come from private data")
+        if changed:
+            self.note_step()
 
 
 def _changed_by_a_pass(objective: Objective, batch: Batch, scale: float, seed: int) -> list[str]:

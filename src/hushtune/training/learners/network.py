@@ -65,15 +65,17 @@ class NetworkLearner(Learner):
         self.unfreeze(lora_rank)
         self.weights = [parameter for parameter in model.classifier.eval().parameters() if parameter.requires_grad]
         self.fingerprint = hash_weights(model.classifier, repr(model.backbone.preprocess))
-        self._clippers: dict[float, Clipper] = {}
+        self._clippers: dict[tuple[float, bool | None], Clipper] = {}
 
     def clipper(self, bound: float) -> Clipper:
-        """The first call for a bound runs the preflight, which needs no data."""
-        if bound not in self._clippers:
-            self._clippers[bound] = Clipper(self.model.classifier, self.model.task.losses, bound)
+        """The first call runs the preflight, which needs no data. Another form of transform needs one of its own."""
+        transform = self.model.classifier.transform
+        key = bound, None if transform is None else transform.basis is None
+        if key not in self._clippers:
+            self._clippers[key] = Clipper(self.model.classifier, self.model.task.losses, bound)
             pixels = torch.zeros(1, *self.model.backbone.input_shape)
-            self._clippers[bound].preflight(pixels, self.model.task.example_targets())
-        return self._clippers[bound]
+            self._clippers[key].preflight(pixels, self.model.task.example_targets())
+        return self._clippers[key]
 
     def configure(self, settings: BackboneSettings, probed: bool, private: bool) -> None:
         """Fix the step sizes from the starting weights. ``probed`` says that a probe will have made the head."""
@@ -123,7 +125,7 @@ class NetworkExamples:
         self._learner, self._images, self._units, self._curator = learner, images, units, curator
         self._targets, self._inputs = torch.from_numpy(images.labels), learner.model.encoder.inputs
         self._batches = torch.arange(len(images)).split(learner.model.encoder.batch_size)
-        self._steps: dict[float, PrivateStep] = {}
+        self._steps: dict[Clipper, PrivateStep] = {}
         self._kept = torch.cat([self._inputs.fitted(images, part.tolist()) for part in self._batches]) if keep else None
 
     def _load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,10 +134,10 @@ class NetworkExamples:
         return self._inputs.preprocess.normalise(self._kept.index_select(0, indices)), self._targets[indices]
 
     def gradient(self, mechanism: str, bound: float) -> Tensor:
-        if bound not in self._steps:
-            clipper, draws = self._learner.clipper(bound), self._inputs.passes_tensors(self._images)
-            self._steps[bound] = PrivateStep(clipper, self._load, self._units, self._curator, draws)
-        return self._steps[bound].gradient(mechanism)
+        if (clipper := self._learner.clipper(bound)) not in self._steps:
+            draws = self._inputs.passes_tensors(self._images)
+            self._steps[clipper] = PrivateStep(clipper, self._load, self._units, self._curator, draws)
+        return self._steps[clipper].gradient(mechanism)
 
     def losses(self) -> Tensor:
         model = self._learner.model
