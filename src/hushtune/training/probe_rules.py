@@ -40,7 +40,7 @@ class ProbeSettings:
 
     def opening_step_size(self, curvature: float) -> float:
         """For one precise gradient before the others. A step that isn't repeated may overshoot further."""
-        return self._capped(self.length / 4, curvature, overshoot=10.0)
+        return self._capped(self.length, curvature, overshoot=10.0)
 
     def _capped(self, length: float, curvature: float, overshoot: float = 1.0) -> float:
         reach = min(self.max_grad_norm, 1.0)  # Clipping above 1 hardly shortens a gradient.

@@ -90,7 +90,7 @@ class Ifca(FedAvg):
 class KMeans(FedAvg):
     def regroup(self, outcome: Outcome, plans: Mapping[str, Plan]) -> Assignment:
         clusters = self.settings.clusters or 1
-        if clusters == 1 or len(outcome.updates) < clusters:
+        if clusters == 1 or len(outcome.updates) < clusters or outcome.number >= self.settings.regrouping_rounds:
             return outcome.assignment
         before = [outcome.assignment[site] for site in outcome.updates]
         points = mixture.principal_coordinates(mixture.gram_matrix(list(outcome.learned(outcome).values())))

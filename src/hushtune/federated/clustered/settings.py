@@ -39,6 +39,11 @@ class Settings(Options):
         """The rounds of the first learner, after which the clusters stay as they are."""
         return self.rounds
 
+    @property
+    def regrouping_rounds(self) -> int:
+        """The rounds after which k-means groups the sites anew."""
+        return self.grouping_rounds
+
     def phase(self, training_round: int) -> int:
         """Which learner trains. The round after the last hands out the last learner's weights."""
         return int(self.grouping_rounds <= min(training_round, self.rounds - 1))

@@ -29,6 +29,7 @@ from hushtune.training.update_rules import State, split_like
 # Round 1's share of the budget. It takes the most where a site's noise, over all of a head's weights, has a norm
 # of _TELLING_NOISE or more under the whole budget. These were chosen on held-out training images.
 _FIRST_SHARES, _TELLING_NOISE = (0.3, 0.6), 0.45
+_OPENING = 0.7  # Round 1's gradient is stretched before clipping, so it is longer than the later ones.
 
 
 class SharedSteps(Settings):
@@ -44,6 +45,11 @@ class SharedSteps(Settings):
     def grouping_rounds(self) -> int:
         return self.full_first_round + self.parsed.phases[0].steps
 
+    @property
+    def regrouping_rounds(self) -> int:
+        """A site that moved late would get a model that others have trained."""
+        return math.ceil(self.grouping_rounds / 4)
+
     def bound(self, training_round: int) -> float:
         return self.parsed.phases[self.phase(training_round)].max_grad_norm
 
@@ -56,12 +62,17 @@ class SharedSteps(Settings):
         return 1
 
     def budget(self, units: int) -> list[Request]:
-        """Every site samples at the same rate."""
+        """Every site samples at the same rate. What the method needs for itself is taken from the steps alone."""
         own = [Request(FIRST, share=self.first_share)] if self.full_first_round else []
         own += [Request(CHOICE, self.choices, share=self.choice_share)] if self.choices else []
-        rest = 1 - sum(request.share for request in own)
+        stages = sum(r.share for r in self.parsed.requests() if r.name in self.stages)
+        rest = 1 - sum(request.share for request in own) / (1 - stages)
         return own + [
-            replace(r, share=rest * r.share, batch_size=r.batch_size and r.batch_size * (units / self.units))
+            replace(
+                r,
+                share=r.share * (1 if r.name in self.stages else rest),
+                batch_size=r.batch_size and r.batch_size * (units / self.units),
+            )
             for r in self.parsed.requests()
         ]
 
@@ -105,8 +116,9 @@ class SharedStepsServer(ClusteredServer):
     def _step_sizes(self) -> list[float]:
         return [1.0] * len(self._models)
 
-    def _pace(self, phase: int, sites: Sequence[str]) -> float:
+    def _pace(self, training_round: int, sites: Sequence[str]) -> float:
         """The recipe's steps suit all sites together. A smaller cluster has more noise, and takes shorter ones."""
+        phase, share = self._settings.phase(training_round), self._settings.first_share
         learner = self._learners.phases[phase]
 
         def pace(names: Sequence[str]) -> float:
@@ -117,7 +129,11 @@ class SharedStepsServer(ClusteredServer):
 
         if phase not in self._full_pace:
             self._full_pace[phase] = pace(list(self._plans))
-        return pace(sites) / self._full_pace[phase]
+        part = 1.0
+        if learner is self._learners.probe:  # Round 1 and the rest divide the whole budget's length by their shares.
+            first = self._settings.mechanism(training_round) == FIRST
+            part = (_OPENING * share if first else 1 - share) / math.sqrt(1 - share)
+        return part * pace(sites) / self._full_pace[phase]
 
     @cached_property
     def _full_pace(self) -> dict[int, float]:
@@ -129,7 +145,7 @@ class SharedStepsServer(ClusteredServer):
         gradient = torch.zeros_like(weights)
         for site in sites:
             gradient.sub_(outcome.updates[site], alpha=self._plans[site].units / total)
-        learner, pace = self._learners.phases[phase], self._pace(phase, sites)
+        learner, pace = self._learners.phases[phase], self._pace(outcome.number, sites)
         if self._settings.mechanism(outcome.number) == FIRST:
             learner.opening_rule(pace).step(split_like(weights, learner.weights), gradient, {})
         else:
@@ -148,7 +164,7 @@ class SharedStepsServer(ClusteredServer):
         if training_round + 1 in (settings.grouping_rounds, settings.rounds):
             for cluster, sites in self._members().items():
                 self._models[cluster] = weights = self._models[cluster].clone()
-                rule = learner.update_rule(self._pace(phase, sites))
+                rule = learner.update_rule(self._pace(training_round, sites))
                 rule.finish(split_like(weights, learner.weights), self._rule_state(cluster))
             self._carried = {}
         if settings.phase(training_round + 1) != phase:
