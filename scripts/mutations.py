@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +31,7 @@ FAULTS = {
     "resume forgets what was used": ("api/finetuning.py", 'state.get("used")', "None", "single_site/test_resume.py"),
     "resume forgets Adam's state": ("single_site/tuning.py", 'state["optimizer"]["state"] if', "{} if", "single_site/test_resume.py"),
     "resume takes changed data": ("runs/folder.py", 'now["fingerprints"].get(key) != value', "False", "single_site/test_resume.py"),
-    "server resumes without its momentum": ("federated/clustered/server.py", 'state.get("carried", {})', "{}", "federated"),
+    "server resumes without its momentum": ("federated/clustered/server.py", 'state.get("carried", {})', "{}", "federated/test_parties.py"),
     "shared steps weigh sites alike": ("federated/clustered/shared_steps.py", "self._plans[site].units / total", "1 / len(sites)", "federated/test_methods.py"),
     "local SGD weighs sites alike": ("federated/clustered/local_sgd.py", "share = self._plans[site].units / total", "share = 1 / len(sites)", "federated/test_methods.py"),
     "mr-mtl never pulls": ("federated/clustered/shared_steps.py", "if self._grouping.pulls:", "if False:", "federated/test_methods.py"),
@@ -41,16 +42,23 @@ FAULTS = {
 }  # fmt: skip
 
 
+@cache
+def passes(tests: str, source: Path) -> bool:
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"tests/{tests}"]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True).returncode == 0
+
+
 def noticed(file: str, right: str, wrong: str, tests: str) -> bool:
+    if not passes(tests, ROOT / "src"):
+        sys.exit(f"tests/{tests} fails without any fault. Mend that first.")
     with tempfile.TemporaryDirectory() as scratch:
         source = shutil.copytree(ROOT / "src", Path(scratch, "src"))
         path = source / "hushtune" / file
         if right not in (text := path.read_text()):
             sys.exit(f"{file} no longer holds {right!r}. Update this script.")
         path.write_text(text.replace(right, wrong, 1))
-        command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"tests/{tests}"]
-        result = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(source)}, capture_output=True)
-    return result.returncode == 1
+        return not passes(tests, source)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,25 @@ def test_a_smaller_cluster_takes_shorter_shared_steps(flipped):
     assert moved("local") == pytest.approx(moved("fedavg") / math.sqrt(6), rel=0.01)
 
 
+def test_under_shared_steps_mr_mtl_pulls_the_models_together(flipped):
+    def spread(method):
+        running = simulation(flipped, method=method, epsilon=math.inf, rounds=None, settings={"total_pull": 1e4}).run()
+        return torch.stack([site.half.result().tensors["model"] for site in running.sites.values()]).std(0).norm()
+
+    assert spread("mr-mtl") < 0.5 * spread("local")
+
+
+@pytest.mark.parametrize(("epsilon", "weights"), [(8, (0.1, 0.9)), (math.inf, (0.25, 0.75))])
+def test_the_transform_weighs_sites_by_the_precision_of_their_means(epsilon, weights):
+    def gain(*means):
+        server = simulation(Sites({"a": images(50), "b": images(150)}, {}), epsilon=epsilon).server
+        server.absorb({name: Message({"mean": torch.tensor(mean)}) for name, mean in zip("ab", means, strict=True)})
+        return math.log(server.state()["half"]["transform"]["scalars"][0])
+
+    first, second = gain(1.0, 0.0) - gain(0.0, 0.0), gain(0.0, 1.0) - gain(0.0, 0.0)
+    assert (first / (first + second), second / (first + second)) == pytest.approx(weights)
+
+
 def test_a_strong_pull_makes_mr_mtl_models_alike_and_none_makes_them_local(flipped):
     def models(**options):
         running = simulation(flipped, epsilon=math.inf, rounds=2, lr=1.0, **options).run()

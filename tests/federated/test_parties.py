@@ -148,3 +148,12 @@ def test_parties_that_restart_every_round_and_talk_in_bytes_equal_a_simulation(m
             server.restore(load_state(tmp_path / "server"))
         run_rounds(server, transport, lambda s=server: save_state(tmp_path / "server", s.state()), until=number + 1)
     assert {name: encode(site(name).site.half.result()) for name in sites.train} == results(whole)
+
+
+@pytest.mark.parametrize(("method", "tune"), [("rc-dpfl", "lp"), ("kmeans", "lp"), ("fedavg", "lp-fft")])
+def test_shared_steps_resume_in_any_phase_to_the_same_models(tmp_path, method, tune):
+    sites, options = deal("flip:2,2", 400), {"method": method, "rounds": None, "epochs": 8 if tune == "lp" else 1}
+    unbroken = simulation(sites, tune, **options).run()
+    for until in (6, unbroken.method.rounds - 3):
+        simulation(sites, tune, **options).run(tmp_path / "checkpoint", until)
+    assert results(simulation(sites, tune, **options).run(tmp_path / "checkpoint")) == results(unbroken)

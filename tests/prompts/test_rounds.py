@@ -93,6 +93,15 @@ def test_the_servers_noise_gives_every_site_its_epsilon_whoever_drops_out(clip, 
     assert deviation == pytest.approx(max(c.weight * bound * c.noise_multiplier for c in server.roster.values()))
 
 
+def test_the_server_weighs_sites_by_their_units(clip, patients):
+    sites = dealt(patients, [10, 30])
+    server = Simulation(centred(method_for(sites, clip, method="promptfl", epsilon=2, rounds=3)), sites).server.half
+    axes = torch.eye(len(server.state()["tensors"]["centre"]))
+    server.absorb(0, {name: Message({"mean": axis}) for name, axis in zip(sites, axes, strict=False)})
+    centre = server.requests(1)["s0"].tensors["centre"]
+    assert float(centre[1] / centre[0]) == pytest.approx(3)
+
+
 def test_in_feature_space_a_site_adds_all_its_own_noise_to_every_class(clip, patients, monkeypatch):
     sites = dealt(patients, [3, 40])
     sites["s0"] = sites["s0"].relabelled(0 * sites["s0"].labels)

@@ -158,7 +158,7 @@ class Partition:
             )
         sites = _split(train, owners, names)
         tests = self._tests_by_column(test, places, names) if test else {}
-        notes = (_FROM_A_COLUMN, *[_PUBLIC_GROUPS] * bool(self.group_column))
+        notes = (*[_PUBLIC_GROUPS] * bool(self.group_column), _FROM_A_COLUMN)
         return Sites(sites, tests, self._groups(sites), notes, site_names_problem(train, homes, names))
 
     def _tests_by_column(self, test: ImageSet, places: Mapping[str, int], names: list[str]) -> dict[str, ImageSet]:
