@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/prompts.md, on real SigLIP.
+"""The accuracy tables of docs/results/prompts.md, on real SigLIP.
 
     python benchmarks/prompts.py iid FASHION_MNIST
     python benchmarks/prompts.py photographs CALTECH20

@@ -23,10 +23,10 @@ from hushtune.options.registry import LEARNERS
 from hushtune.privacy.calibration import Request
 from hushtune.training.learners.network import BACKBONE
 from hushtune.training.probe_rules import PROBE
-from hushtune.training.recipe import Recipe, budget_noise, choose_recipe
+from hushtune.training.recipe import Recipe, backbone_learner, budget_noise, choose_recipe
 from hushtune.training.update_rules import State, split_like
 
-# Round 1's share of the budget. It takes the most where a site's noise, over all of a head's weights, has a norm
+# Round 1's share of the budget. It takes the most where a site's noise, over all the weights it trains, has a norm
 # of _TELLING_NOISE or more under the whole budget. These were chosen on held-out training images.
 _FIRST_SHARES, _TELLING_NOISE = (0.3, 0.6), 0.45
 _OPENING = 0.7  # Round 1's gradient is stretched before clipping, so it is longer than the later ones.
@@ -80,8 +80,9 @@ class SharedSteps(Settings):
 def _first_share(federation: Federation, backbone: Backbone, tune: str) -> float:
     least, most = _FIRST_SHARES
     noise = budget_noise(federation.options, min(federation.units.values()))
-    needed = noise**2 * len(federation.classes) * backbone.width / _TELLING_NOISE**2
-    return most if tune in LEARNERS else min(max(needed, least), most)
+    weights = len(federation.classes) * backbone.width
+    weights += backbone_learner(tune).size(backbone, federation.options.lora_rank) if tune in LEARNERS else 0
+    return min(max(weights * (noise / _TELLING_NOISE) ** 2, least), most)
 
 
 def choose_shared_steps(federation: Federation, backbone: Backbone, tune: str) -> dict[str, Any]:
