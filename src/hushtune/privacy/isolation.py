@@ -58,6 +58,7 @@ class _DisposableState:
         self._copies: dict[int, Any] = {}  # By the original's id, as in deepcopy's memo.
         self._contents: list[tuple[Any, Any]] = []
         self._others: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
         undo.callback(self._put_contents_back)
 
     def stand_in(self, value: Any) -> Any:
@@ -77,11 +78,14 @@ class _DisposableState:
         return self._copies[id(value)]
 
     def _swap_contents(self, container: Any) -> None:
-        self._contents.append((container, before := container.copy() if container else ()))
-        if not before or type(container) is set:
+        self._contents.append((container, before := container.copy()))
+        if type(container) is set:
             return
         for key, value in enumerate(before) if type(container) is list else before.items():
             kind: Any = type(value)
+            if kind in _CONTAINERS and not value:  # Most are a module's unused tables of hooks.
+                self._empty.append(value)
+                continue
             if kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value))):
                 continue
             if _is_followed(kind):
@@ -93,10 +97,11 @@ class _DisposableState:
             self._others.append((container, key))
 
     def _put_contents_back(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
         for container, before in self._contents:
-            if container or before:
-                container.clear()
-                (container.extend if type(container) is list else container.update)(before)
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
 
     def copy_other_objects(self) -> None:
         """Last, so that a copy refers to the same modules and tensors as its neighbours. An original shares its copy's

@@ -34,7 +34,7 @@ STEPS: dict[Key, Training] = {}
 
 
 def keys_of(tensors: Iterable[Tensor]) -> list[Key]:
-    return [tuple(tensor.detach().flatten()[:: max(1, tensor.numel() // 4)].tolist()) for tensor in tensors]
+    return [tuple(tensor.data.flatten()[:: tensor.numel() // 4 or 1].tolist()) for tensor in tensors]
 
 
 def trainings_of(model: nn.Module) -> dict[Training, list[Tensor]]:
