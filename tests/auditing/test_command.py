@@ -18,6 +18,7 @@ from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.registry import METHODS, learns_prompts
 from hushtune.privacy.ledger import Cap, Ledger
 from hushtune.reporting.audit import write_report
+from hushtune.tasks import make_task
 
 QUICK = ("--model", "cnn", "--image-size", 8, "--tune", "lp", "--epochs", 5, "--gradient-canaries", 500)
 STORED = Path(__file__).parents[1] / "fixtures" / "audit-1.json"
@@ -81,8 +82,8 @@ def test_too_few_units_are_refused_with_the_number_needed(audit, patients, tmp_p
     ("keywords", "message"),
     [
         ({"rounds": 3}, "--rounds has no meaning in an audit of fine-tuning"),
-        ({"sites": 2, "epochs": 3}, "--epochs has no meaning in an audit of a simulation"),
-        ({"sites": 2, "tune": "lp-fft"}, "--tune can't be 'lp-fft'"),
+        ({"sites": 2, "public_data": "x"}, "--public-data has no meaning in an audit of a simulation"),
+        ({"sites": 2, "tune": "all"}, "--tune can't be 'all'"),
         ({"sites": 2, "method": "other"}, "no method 'other'"),
         ({"canaries": 0, "gradient_canaries": 0}, "no canaries of either kind"),
         ({"canaries": 5}, "--canaries 16 or more"),
@@ -115,7 +116,8 @@ def test_an_audit_trains_the_model_that_finetune_does_every_time(patients, tmp_p
     run = hushtune.finetune(patients, model="cnn", image_size=8, monitor=False, **keywords)
     images = patients.train
     released = hushtune.load(run.path).predict_proba([images.image(i) for i in range(len(images))])
-    subject = Tuning(FinetuneOptions.build(**keywords), load_backbone("cnn", image_size=8), images.unit_count, 4)
+    task = make_task("single", images.classes)
+    subject = Tuning(FinetuneOptions.build(**keywords), load_backbone("cnn", image_size=8), images.unit_count, task)
     for _ in range(2):
         logits = subject.train({LOCAL: whole(images)}, Hooks(), 5)(LOCAL, images)
         assert logits.softmax(1).numpy() == pytest.approx(released, abs=1e-4)

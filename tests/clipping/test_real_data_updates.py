@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections import deque
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -362,3 +363,14 @@ def test_a_models_own_generator_moves_on():
 
 def test_a_large_model_in_shared_memory():
     assert Clipper(nn.Linear(20_000, 3).share_memory(), cross_entropy)(torch.rand(6, 20_000), LABELS)["weight"].any()
+
+
+def test_a_hook_and_the_model_go_on_sharing_an_empty_list():
+    def forward(model, x):
+        model.seen.clear()
+        return model.f(x) + sum(model.seen)
+
+    model, inputs = Custom(forward, f=nn.Linear(4, 3).double(), seen=[]), torch.rand(6, 4).double()
+    model.f.register_forward_hook(partial(lambda seen, _, x, y: seen.append(y), model.seen))
+    found = Clipper(model, cross_entropy, np.inf)(inputs, LABELS)
+    assert_equal_sums(found, clip_and_sum(unit_gradients(model, cross_entropy, inputs, LABELS), np.inf))

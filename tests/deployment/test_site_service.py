@@ -257,7 +257,7 @@ def test_bad_policy_is_explained(site, change, words):
 
 def test_reads_instructions_of_format_1(site):
     """Sites and servers are upgraded at different times."""
-    head = (Path(__file__).parents[1] / "fixtures" / "deployment-1" / "instruction.json").read_bytes()
+    head = (Path(__file__).parents[1] / "fixtures" / "deployment-1" / "letter.json").read_bytes()
     assert wire.unpack(site().service.answer(len(head).to_bytes(4) + head))[0]["units"] == 12
 
 

@@ -18,6 +18,7 @@ from transformers import AutoModelForImageClassification, Dinov2Config, Dinov2Mo
 import hushtune
 from hushtune import HushtuneError
 from hushtune.privacy.ledger import Cap, Ledger
+from hushtune.runs import recent
 
 FEDERATION = {"method": "fedavg", "sites": 2, "rounds": 1}
 load = AutoModelForImageClassification.from_pretrained
@@ -235,6 +236,26 @@ def taking_turns(model):
 )
 def test_any_step_of_another_trainer_counts(route):
     assert quoted(route(plain_module()).statement()) == 3
+
+
+def test_a_trainer_vouches_only_for_the_release_that_it_started_from(train):
+    release = train().path / "release"
+    trainer_for(continued := load(release)).step()
+    assert quoted(trainer_for(continued).statement()) == 3
+    changed = load(release).half().float()
+    trainer_for(other := plain_module()).step()
+    changed.spare = other
+    with pytest.raises(HushtuneError, match="aren't those"):
+        trainer_for(changed)
+
+
+def test_another_process_recognises_weights_of_which_the_user_changed_one():
+    trainer = trainer_for(model := plain_module())
+    trainer.step()
+    model[4].bias.data.zero_()
+    trainer.state_dict()
+    recent.STEPS.clear()
+    assert quoted(trainer_for(model).statement()) == 2
 
 
 def test_finetune_counts_a_trainer_that_stopped_early(train):

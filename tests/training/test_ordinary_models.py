@@ -196,3 +196,24 @@ def test_a_part_of_a_checkpoint_keeps_its_statistics_and_a_pass_after_loading_do
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     model(data.tensors[0])
     assert (trainer.state_dict()["model"]["0.running_mean"] == 0.5).all()
+
+
+@pytest.mark.parametrize("as_parameter", [False, True])
+def test_a_layer_of_nothing_but_statistics_is_put_back(as_parameter):
+    def centre(layer, x):
+        if layer.training and as_parameter:
+            layer.mean.lerp_(x.mean(0), 0.5)
+        elif layer.training:
+            layer.mean = layer.mean.lerp(x.mean(0), 0.5)
+        return x - layer.mean
+
+    layer, data = Custom(centre), examples()
+    if as_parameter:
+        layer.mean = nn.Parameter(torch.zeros(4), False)
+    else:
+        layer.register_buffer("mean", torch.zeros(4))
+    trainer = trainer_for(model := mlp(layer).eval(), data)
+    with torch.no_grad() if as_parameter else torch.inference_mode():
+        model.train()(data.tensors[0])
+    model.eval()
+    assert not finish(trainer).state_dict()["model"]["0.mean"].any()

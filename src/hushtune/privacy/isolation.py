@@ -84,7 +84,7 @@ class _DisposableState:
         for key, value in enumerate(before) if type(container) is list else before.items():
             kind: Any = type(value)
             if kind in _CONTAINERS and not value:  # Most are a module's unused tables of hooks.
-                self._empty.append(value)
+                self._empty.append(self._copies.setdefault(id(value), value))
                 continue
             if kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value))):
                 continue

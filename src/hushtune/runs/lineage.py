@@ -68,7 +68,9 @@ def origins_of(model: str | nn.Module, revision: str | None = None, strict: bool
         digests, sources = module_digests(model), marked_sources(model)
         stored = [stored_origin(folder) for source in sources for folder in folder_of(source, None)]
         recent = recent_origins(model)
-        marked, stored = strict and bool(sources) and not recent, [*recent, *stored]
+        # A trainer that started from this release has checked it, and has changed its weights since.
+        vouched = any(_started_from(origin, stored) for origin in recent)
+        marked, stored = strict and bool(sources) and not vouched, [*recent, *stored]
     else:
         folders = list(folder_of(model, revision))
         stored = [stored_origin(folder) for folder in folders]
@@ -84,9 +86,14 @@ def origins_of(model: str | nn.Module, revision: str | None = None, strict: bool
     return origins
 
 
+def _started_from(recent: Origin, releases: Sequence[Origin | None]) -> bool:
+    has_a_past = recent.statement["parents"] or PUBLIC_MODEL in recent.statement["limits"]
+    return bool(has_a_past) and all(release.tensors & recent.tensors for release in releases if release)
+
+
 def _require_unchanged(digests: set[str], covered: set[str], origins: Sequence[Origin]) -> None:
     """A model that says it is a release may have lost layers and gained others, but none may have new values."""
-    if not origins:
+    if all(origin.training for origin in origins):
         raise ModelError(
             "The starting model was trained by hushtune, and the statement that is needed for the composed epsilon "
             f"can't be found. Start from the folder of its whole release. {_IF_PUBLIC}"

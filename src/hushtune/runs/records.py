@@ -65,15 +65,15 @@ class Metrics(TypedDict, total=False):
     neighbor_patch_zero_shot_accuracy: float | None
 
 
-def read_record(path: Path, shape: type[T], newest_format: int) -> T:
-    """The file's content as a plain dict, with any keys that ``shape`` doesn't know."""
+def read_record(path: Path, shape: type[T], newest_format: int, whole: bool = True) -> T:
+    """The file as a plain dict, with any keys that ``shape`` doesn't know. Unless ``whole``, it may lack keys."""
     content = read_json(path)
     if isinstance(content, dict) and content.get("format", 1) not in range(1, newest_format + 1):
         raise RunError(f"{path} has a format that this version can't read. Upgrade hushtune.")
     try:
         TypeAdapter(shape).validate_python(content)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "its top"
-        raise RunError(f"{path} is damaged at {place} ({problem['msg'].lower()}). Restore it from a copy.") from None
+        for problem in (problem for problem in error.errors() if whole or problem["type"] != "missing"):
+            place, fault = ".".join(map(str, problem["loc"])) or "its top", problem["msg"].lower()
+            raise RunError(f"{path} is damaged at {place} ({fault}). Restore it from a copy.") from None
     return content

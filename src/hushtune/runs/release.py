@@ -33,7 +33,7 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        statement = read_record(find_weights(path) / STATEMENT, Statement, STATEMENT_FORMAT)
+        statement = read_record(find_weights(path) / STATEMENT, Statement, STATEMENT_FORMAT, whole=False)
         return cls(path, statement, read_record(path / "private" / "metrics.json", Metrics, FORMAT))
 
 

@@ -1,5 +1,6 @@
 """Keep a pass that the user makes between two steps from leaving statistics in the model."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
@@ -47,7 +48,7 @@ class BufferSnapshot:
         """torch counts the writes to each tensor."""
         model = self._objective.model
         tensors = chain(model.named_parameters(), model.named_buffers()) if self.saved else ()
-        return {name: value._version for name, value in tensors}
+        return {name: 0 if value.is_inference() else value._version for name, value in tensors}
 
     def note_step(self) -> None:
         self._versions = self._weight_versions()
@@ -60,11 +61,11 @@ class BufferSnapshot:
         writes = {
             count - self._versions.get(key, 0) for key, count in now.items() if key.startswith(prefix and prefix + ".")
         }
-        layer = self._objective.modules[prefix]
+        layer = self._objective.model.get_submodule(prefix)
         return (
             len(writes) == 1
             and min(writes) > 0
-            and (isinstance(layer, _NormBase) or any(True for _ in layer.parameters()))
+            and (isinstance(layer, _NormBase) or any(value.requires_grad for value in layer.parameters()))
         )
 
     def restore(self, earlier: Mapping[str, Tensor | None] | None = None) -> None:
@@ -77,9 +78,9 @@ class BufferSnapshot:
         for name, loaded in [(name, self._was_loaded(name)) for name in changed]:
             value, saved = changed[name], self.saved.get(name)
             if name in self._statistics and not loaded:
-                if saved is None:
+                if saved is None or value.is_inference():
                     owner, _, attribute = name.rpartition(".")
-                    setattr(self._objective.model.get_submodule(owner), attribute, None)
+                    setattr(self._objective.model.get_submodule(owner), attribute, copy.deepcopy(saved))
                 else:
                     value.data = saved.to(value.device, copy=True)
                 what = "The model was called between steps and updated its statistics, which have been put back"

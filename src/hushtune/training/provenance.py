@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from hushtune.privacy.records import Statement
 from hushtune.runs.lineage import checked, origins_of
 from hushtune.runs.origin import Origin, remember
-from hushtune.runs.recent import STEPS, Key, Training, keys_of
+from hushtune.runs.recent import STEPS, Key, Training, keys_of, trainings_of
 from hushtune.support.digests import module_digests, tensor_digests
 
 _KEPT_KEYS = 8
@@ -62,8 +62,9 @@ class Provenance:
             self._state([]),
             self._state([*parents.values()]),
         )
-        training.inherited = {*training.inherited, *module_digests(self._model)}
-        self._keys, self._unrecorded = keys_of(self._model.parameters()), False
+        own = tensor_digests(trainings_of(self._model).get(training, ()))
+        training.inherited = {*training.inherited, *(module_digests(self._model) - own)}
+        self._keys, self._unrecorded = keys_of(self._model.parameters()), self._unrecorded and bool(own)
 
     def note_step(self) -> None:
         """The latest step is known by every tensor that it changed. To save memory, earlier ones keep only a few."""
