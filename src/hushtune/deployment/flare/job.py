@@ -7,7 +7,7 @@ from typing import Any
 from hushtune.support.files import write_json
 
 NAME = "hushtune"
-TASK = "instruction"
+TASK = "letter"  # Sites and servers of every version know the task by this name.
 TOPIC = "hushtune"
 CONTROLLER = "hushtune.deployment.flare.pipe.PipeController"
 EXECUTOR = "hushtune.deployment.flare.pipe.PipeExecutor"
