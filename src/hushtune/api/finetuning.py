@@ -23,6 +23,7 @@ from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
 from hushtune.runs.lineage import parent_statements
 from hushtune.runs.release import Run
+from hushtune.runs.store import CHECKPOINT
 from hushtune.single_site.monitor import Monitor, require_tensorboard
 from hushtune.single_site.selection import PublicSelector, read_public
 from hushtune.single_site.tuning import FineTuning
@@ -33,7 +34,6 @@ from hushtune.training.learners.network import BACKBONE
 from hushtune.training.recipe import Recipe, choose_recipe, poor_prospects
 
 _PARTY = "local"
-_CHECKPOINT = "checkpoint.safetensors"
 _SHARED_BY_RANKS = {
     "epsilon",
     "delta",
@@ -167,7 +167,7 @@ class Job:
             watchers["monitor"] = Monitor(self._backbone, images, recipe.backbone, self._device, log)
         if recipe.backbone and self._public:
             watchers["selector"] = PublicSelector(tuning.model, self._public, recipe.backbone.steps, options.patience)
-        path = private / _CHECKPOINT
+        path = private / CHECKPOINT
         state: dict[str, Any] = ranks.on_first(lambda: load_state(path) if path.exists() else {})
         curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
         monitors = [watchers["monitor"]] if "monitor" in watchers else []

@@ -21,9 +21,8 @@ from hushtune.options.simulate import SimulateOptions
 from hushtune.runs.folder import Prepaid, Proposal, RunFolder, check_out, open_run
 from hushtune.runs.lineage import parent_statements
 from hushtune.runs.release import Run
+from hushtune.runs.store import CHECKPOINT
 from hushtune.support import console
-
-CHECKPOINT = "checkpoint.safetensors"
 
 
 def simulate(data: Any, **keywords: Unpack[SimulateKeywords]) -> Run:

@@ -24,6 +24,7 @@ from hushtune.privacy.statement import common_unit
 from hushtune.runs.checkpoint import load_state, save_state
 from hushtune.runs.folder import Proposal, RunFolder, open_run
 from hushtune.runs.lineage import parent_statements
+from hushtune.runs.store import METRICS
 from hushtune.support import console
 from hushtune.support.files import make_private_folder, read_json, write_json
 
@@ -74,7 +75,7 @@ class ServerRun:
                 folder.write_metrics({"accuracy": None, "diagnostics": server.half.diagnostics()})
                 folder.publish(lambda into: method.export({}, server.half.shared(), into))
             self._collect_statements(agreement, method.rounds - 1, last)
-            results = [folder.private / "metrics.json", *folder.weights.rglob("*"), *folder.path.glob("sites/*.json")]
+            results = [folder.private / METRICS, *folder.weights.rglob("*"), *folder.path.glob("sites/*.json")]
             self.progress.files = {p.relative_to(folder.path).as_posix(): p for p in results if p.is_file()}
 
     def _note(self, text: str) -> None:

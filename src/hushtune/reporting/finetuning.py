@@ -10,10 +10,8 @@ from matplotlib.figure import Figure
 from hushtune.privacy import accounting, attack
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.records import Statement
-from hushtune.privacy.statement import total
 from hushtune.reporting.distortion import distortion_figures
-from hushtune.reporting.page import literal, new_figure, write_page
-from hushtune.runs.card import rounded_up
+from hushtune.reporting.page import literal, new_figure, stated_figures, write_page
 from hushtune.single_site.monitor import Monitor
 
 _MOST_LABELS, _MOST_COUNTS = 40, 12
@@ -29,7 +27,7 @@ def write_report(path: Path, metrics: Mapping[str, Any], statement: Statement, m
         statement=statement,
         plan=plan,
         shares=plan.shares() if guarantee else {},
-        epsilon=rounded_up(total(statement)[0]) if guarantee else None,
+        epsilon=stated_figures(statement)["epsilon"],
         confusion=_confusion(metrics) if "confusion" in metrics else None,
         budget=_budget(plan) if guarantee else None,
         trade_off=_trade_off(plan) if guarantee else None,

@@ -12,6 +12,7 @@ from hushtune.options.sweep import COMMANDS
 from hushtune.privacy.statement import total
 from hushtune.runs import folder
 from hushtune.runs.release import Run, find_weights
+from hushtune.runs.store import RECORD
 from hushtune.runs.sweep import SweepFolder, is_sweep
 from hushtune.support import console
 from hushtune.support.files import read_json
@@ -58,7 +59,7 @@ def read_outcomes(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[Outcome
 
 
 def _read_outcome(path: Path) -> Outcome:
-    file = path / "private" / "run.json"
+    file = path / "private" / RECORD
     if not os.path.isfile(file):
         raise RunError(
             f"{path} is neither a run nor a sweep that you can read. Give its --out folder: "

@@ -53,11 +53,10 @@ class BufferSnapshot:
     def note_step(self) -> None:
         self._versions = self._weight_versions()
 
-    def _was_loaded(self, name: str) -> bool:
+    def _was_loaded(self, name: str, now: Mapping[str, int]) -> bool:
         """Loading a checkpoint writes equally often to all tensors of a layer. A pass writes to no trained weight, and
         BatchNorm's own update is counted for its number of batches alone."""
         prefix = name.rpartition(".")[0]
-        now = self._weight_versions()
         writes = {
             count - self._versions.get(key, 0) for key, count in now.items() if key.startswith(prefix and prefix + ".")
         }
@@ -75,7 +74,8 @@ class BufferSnapshot:
             if name in self._statistics and value is not None and value.shape == getattr(present.get(name), "shape", 0):
                 self.saved[name] = value
         changed = {name: value for name, value in present.items() if not same_values(value, self.saved.get(name))}
-        for name, loaded in [(name, self._was_loaded(name)) for name in changed]:
+        now = self._weight_versions() if changed else {}
+        for name, loaded in [(name, self._was_loaded(name, now)) for name in changed]:
             value, saved = changed[name], self.saved.get(name)
             if name in self._statistics and not loaded:
                 if saved is None or value.is_inference():

@@ -10,6 +10,7 @@ from hushtune.clipping.clipper import Load
 from hushtune.privacy.mechanism import Curator
 from hushtune.training.dropout import secret_draws
 from hushtune.training.units import UnitIndex
+from hushtune.training.update_rules import split_like
 
 
 class PrivateStep:
@@ -45,11 +46,10 @@ class PrivateStep:
 
     def __call__(self, mechanism: str, optimizer: torch.optim.Optimizer) -> None:
         parameters = list(self.clipper.parameters.values())
-        pieces = self.gradient(mechanism).split_with_sizes([parameter.numel() for parameter in parameters])
+        gradients = split_like(self.gradient(mechanism), parameters)
         optimizer.zero_grad(set_to_none=True)  # A gradient from elsewhere would bypass the noise.
         try:
-            for parameter, piece in zip(parameters, pieces, strict=True):
-                gradient = piece.view(parameter.shape)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
                 fits = parameter.is_contiguous() and parameter.dtype == gradient.dtype
                 parameter.grad = gradient if fits else torch.empty_like(parameter).copy_(gradient)
             optimizer.step()
