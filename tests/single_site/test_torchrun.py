@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 
-from support.tiny import write_patients
+from support.tiny import write_backbone, write_patients
 
 import hushtune
 from hushtune.privacy.ledger import Ledger
@@ -72,6 +72,11 @@ for name, value in {"epsilon": float("inf"), "insecure_noise_seed": 0, "max_grad
     with pytest.raises(hushtune.HushtuneError, match=f"differ in {name}"):
         hushtune.finetune(sys.argv[2], model=module, image_size=4, **keywords)
 
+hushtune.training.recipe._norms_pay = lambda *_: True
+deep = {"model": sys.argv[2] + ".deep", "out": sys.argv[2] + ".norms", "ledger": sys.argv[2] + ".ledger"}
+run = hushtune.finetune(sys.argv[2], test=sys.argv[2], unit="patient", epsilon=20, **deep)
+assert run.metrics["tune"].endswith("-norms") and run.metrics["accuracy"] > 0.9
+
 main(sys.argv[1:])
 """
 
@@ -79,6 +84,7 @@ main(sys.argv[1:])
 def test_two_ranks_sum_as_one_add_noise_once_charge_once_and_refuse_unlike_options(tmp_path, tiny_model):
     manifest, script = write_patients(tmp_path / "data", [3, 1] * 30), tmp_path / "ranks.py"
     script.write_text(SCRIPT)
+    write_backbone(f"{manifest}.deep", blocks=3)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -9,13 +9,14 @@ from torch import nn
 
 from hushtune.api.inputs import check_publishable, ledger_name, read_data, split_keywords, tensor_shape
 from hushtune.api.keywords import FinetuneKeywords
-from hushtune.api.preview import Preview, classifier_workload, preview, time_estimate
+from hushtune.api.preview import Preview, Workload, classifier_workload, preview, time_estimate
 from hushtune.api.spending import within_caps
 from hushtune.data import Data, ImageSet
 from hushtune.data.identity import data_identity
 from hushtune.errors import DataError
 from hushtune.models.backbone import hash_weights
 from hushtune.models.devices import choose_device
+from hushtune.models.last_blocks import is_damped
 from hushtune.models.sources import load_backbone
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.training import chosen_fit
@@ -132,13 +133,14 @@ class Job:
     def preview(self, ranks: Ranks = ALONE) -> Preview:
         if warning := poor_prospects(self.options, self.data.train.unit_count, len(self.data.train.classes)):
             console.warn(warning)
-        model = self._tuning(self._recipe, ranks).model
-        return preview(self.proposal, self.data, classifier_workload(model, bool(self._recipe.probe)))
+        return preview(self.proposal, self.data, self._workload(self._tuning(self._recipe, ranks)))
+
+    def _workload(self, tuning: FineTuning) -> Workload:
+        return classifier_workload(tuning.model, bool(self._recipe.probe), tuning.network)
 
     def _tell_time(self, tuning: FineTuning) -> None:
         try:
-            workload = classifier_workload(tuning.model, bool(self._recipe.probe))
-            console.note(f"{time_estimate(self.proposal, self.data, workload)}. --tune lp is quicker.")
+            console.note(f"{time_estimate(self.proposal, self.data, self._workload(tuning))}. --tune lp is quicker.")
         except Exception as error:
             if not ran_out_of_memory(error):  # Training itself takes fewer images at once until they fit.
                 raise
@@ -205,6 +207,8 @@ class Job:
             with blaming(path):
                 watchers[name].restore(state[name])
         if "tuning" in state:
+            if state.get("damped"):
+                tuning.model.damp()
             for monitor in monitors:  # One that is new to this run still needs to see the starting weights.
                 monitor.observe(0)
             with blaming(path):
@@ -214,7 +218,8 @@ class Job:
 
         def save() -> None:
             if ranks.first:
-                save_state(path, {"used": dict(curator.used), **{name: part.state() for name, part in parts.items()}})
+                states = {name: part.state() for name, part in parts.items()}
+                save_state(path, {"used": dict(curator.used), "damped": is_damped(self._backbone), **states})
 
         tuning.fit(self.data.train, curator, save, monitors, watchers.get("selector"))
         return watchers
@@ -223,7 +228,7 @@ class Job:
         from hushtune.reporting.finetuning import write_report
 
         test, recipe = self.data.test, tuning.recipe
-        metrics: dict[str, Any] = {"accuracy": None, "method": recipe.tune, "tune": recipe.tune, "seconds": seconds}
+        metrics: dict[str, Any] = {"accuracy": None, "method": tuning.tune, "tune": tuning.tune, "seconds": seconds}
         metrics |= {"settings": recipe.to_json(), "skipped": len(self.data.skipped)}
         assessment = None if test is None else tuning.model.assess(test)
         if test and assessment:
@@ -232,4 +237,4 @@ class Job:
             metrics |= watcher.metrics()
         folder.write_metrics(metrics)
         write_report(folder.private / "report.html", metrics, folder.statement(), watchers.get("monitor"), assessment)
-        return folder.publish(lambda place: tuning.model.export(place) | {"method": recipe.tune})
+        return folder.publish(lambda place: tuning.model.export(place) | {"method": tuning.tune})

@@ -21,6 +21,7 @@ from hushtune.runs.card import secure_sum_lines
 from hushtune.runs.folder import Proposal
 from hushtune.runs.release import Run
 from hushtune.support.rounding import rounded_down, rounded_up
+from hushtune.training.learners.network import NetworkLearner
 from hushtune.training.model import TrainingModel
 from hushtune.training.probe_rules import PROBE
 
@@ -48,6 +49,7 @@ class Workload:
     seconds: Callable[[Mechanism, float], float]
     reads_features: bool = True
     trained_numbers: int = 0
+    frozen_share: float = 0.0  # Of the encoder: the part that training images pass a second time.
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -57,23 +59,30 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def classifier_workload(model: TrainingModel, has_probe: bool) -> Workload:
+def classifier_workload(model: TrainingModel, has_probe: bool, network: NetworkLearner | None) -> Workload:
     """Timed on made-up images."""
-    trained = [] if model.frozen else [weight for weight in model.classifier.parameters() if weight.requires_grad]
-    pixels = _made_up(min(_TRIAL, model.micro_batch or _TRIAL), model.backbone.input_shape).to(model.device)
-
-    def plain_step() -> None:
-        with torch.enable_grad():
-            torch.autograd.grad(model.classifier(pixels).sum(), trained, allow_unused=True)[-1].cpu()
-
-    step = _CLIPPING * timed(plain_step) / len(pixels) if trained else 0.0
+    step = _CLIPPING * _plain_step(network) if network else 0.0
     probe = 2 * model.backbone.width * len(model.task.classes) / _PRODUCTS_A_SECOND
 
     def seconds(mechanism: Mechanism, images: float) -> float:
-        on_features = not trained or mechanism.name == PROBE or (mechanism.count == 1 and mechanism.sample_rate == 1)
+        on_features = not network or mechanism.name == PROBE or (mechanism.count == 1 and mechanism.sample_rate == 1)
         return _SECONDS_A_USE + images * (probe if on_features else step)
 
-    return Workload(model.encoder, seconds, has_probe, sum(weight.numel() for weight in trained))
+    if network is None:
+        return Workload(model.encoder, seconds, has_probe)
+    return Workload(model.encoder, seconds, has_probe, len(network.vector()), network.frozen_share)
+
+
+def _plain_step(network: NetworkLearner) -> float:
+    """The seconds that an example takes."""
+    trained = [weight for weight in network.module.parameters() if weight.requires_grad]
+    inputs = _made_up(min(_TRIAL, network.model.micro_batch or _TRIAL), network.input_shape).to(network.model.device)
+
+    def work() -> None:
+        with torch.enable_grad():
+            torch.autograd.grad(network.module(inputs).sum(), trained, allow_unused=True)[-1].cpu()
+
+    return timed(work) / len(inputs)
 
 
 def prompt_workload(texts: "Texts", directions: int) -> Workload:
@@ -135,7 +144,8 @@ def time_estimate(proposal: Proposal, data: Data, workload: Workload) -> str:
     encoder, train, images = workload.encoder, data.train, _images_read(data, workload)
     some, batch = range(0, len(train), -(-len(train) // _TRIAL)), _made_up(encoder.batch_size, encoder.input_shape)
     reading = timed(lambda: encoder.inputs(train, some)) / len(some)
-    features = images * (reading + timed(lambda: encoder.encode(batch)) / len(batch))
+    an_image = reading + timed(lambda: encoder.encode(batch)) / len(batch)
+    features = (images + workload.frozen_share * len(train)) * an_image
     training = sum(
         use.count * workload.seconds(use, use.sample_rate * plan.units * len(train) / train.unit_count)
         for plan in proposal.plans.values()

@@ -66,7 +66,7 @@ class Job:
         if learns_prompts(method.federation.options.method):
             workload = prompt_workload(method.schedule.texts, method.schedule.settings.directions)
         else:
-            workload = classifier_workload(method.learners.model, bool(method.learners.probe))
+            workload = classifier_workload(method.learners.model, bool(method.learners.probe), method.learners.network)
         return preview(self.proposal, self.data, workload)
 
     def run(self, prepaid: Prepaid | None = None) -> Run:

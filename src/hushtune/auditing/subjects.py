@@ -23,6 +23,7 @@ from hushtune.privacy.randomness import Randomness
 from hushtune.single_site.selection import PublicSelector
 from hushtune.single_site.tuning import FineTuning
 from hushtune.tasks import Task
+from hushtune.training.likeness import LIKENESS, likeness_batch
 from hushtune.training.recipe import choose_recipe
 
 LOCAL = "local"
@@ -47,10 +48,18 @@ class Tuning:
     """``hushtune finetune``. Building one runs the preflight."""
 
     def __init__(
-        self, options: FinetuneOptions, backbone: Backbone, units: int, task: Task, public: ImageSet | None = None
+        self,
+        options: FinetuneOptions,
+        backbone: Backbone,
+        units: int,
+        task: Task,
+        public: ImageSet | None = None,
+        measures_likeness: bool = False,
     ) -> None:
         self._options, self._backbone, self.task, self._public = options, backbone, task, public
         self._recipe = choose_recipe(options, options.tune, backbone, units, task)
+        if measures_likeness:
+            self._recipe = replace(self._recipe, likeness_batch=likeness_batch(units))
         self.name, self._frozen = self._recipe.tune, self._recipe.backbone is None
         self.plans: Mapping[str, Plan] = {LOCAL: self._recipe.plan(units, options.epsilon, options.delta)}
         self._unused: FineTuning | None = self._build()
@@ -58,7 +67,7 @@ class Tuning:
 
     def resized(self, units: Mapping[str, int]) -> "Tuning":
         options = self._options.model_copy(update={"tune": self._recipe.tune})
-        return Tuning(options, self._backbone, units[LOCAL], self.task, self._public)
+        return Tuning(options, self._backbone, units[LOCAL], self.task, self._public, LIKENESS in self.plans[LOCAL])
 
     def _build(self) -> FineTuning:
         backbone = self._backbone if self._frozen else copy.deepcopy(self._backbone)

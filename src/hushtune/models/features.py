@@ -1,6 +1,9 @@
 """Run a frozen encoder over images once, and remember the result."""
 
 import copy
+import math
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +28,7 @@ from hushtune.privacy.model_state import refusing_changes
 from hushtune.privacy.ranks import ALONE, Ranks
 from hushtune.support import console, products
 from hushtune.support.allocator import keep_freed_memory, ran_out_of_memory
+from hushtune.support.files import cache_folder, make_private_folder, writing
 
 _SECONDS_BETWEEN_WRITES = 3.0
 Map = Callable[..., Iterable[Any]]
@@ -219,6 +223,15 @@ class Encoder:
         result = torch.from_numpy(features)
         ranks.sum_(result)
         return result
+
+    def extract_to_disk(self, images: Pictures, ranks: Ranks = ALONE, title: str = "Features") -> torch.Tensor:
+        """For features of each patch, which may not fit in memory: in float16, mapped from a nameless file."""
+        shape = (len(images), *self.synthetic_features.shape[1:])
+        with tempfile.TemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
+            if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
+                with writing(cache_folder() / "(scratch file of patch features)"):
+                    os.posix_fallocate(file.fileno(), 0, 2 * math.prod(shape))
+            return self.extract(images, ranks, np.memmap(file, np.float16, "w+", shape=shape), title)
 
     def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
         if self.identity is None:

@@ -6,15 +6,16 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from hushtune.options.limits import MOST_COUNT
-from hushtune.options.registry import PROBES, tune_modes
+from hushtune.options.registry import tune_modes, undamped
 from hushtune.options.training import TrainingOptions, Tune, check_lp_share
 
 
 class FinetuneOptions(TrainingOptions):
     tune: Tune = Field(
         "auto",
-        description="What trains: a linear probe (lp), the same without the backbone's last blocks (shallow), all "
-        f"weights (fft), adapters (lora), or the probe first. One of: {', '.join(tune_modes())}.",
+        description="What trains: a linear probe (lp), all weights (fft), adapters (lora), or the last blocks' norm "
+        "layers (norms). With lp- the probe comes first, and damped is lp on a DINOv2 whose last blocks count for "
+        f"half. One of: {', '.join(tune_modes())}.",
     )
     monitor: bool = Field(True, description="Measure feature distortion while the backbone trains.")
     tensorboard: bool = Field(False, description="Also log the monitor to private/tensorboard.")
@@ -30,7 +31,7 @@ class FinetuneOptions(TrainingOptions):
         check_lp_share(self.lp_share, self.tune)
         if self.patience is not None and self.public_data is None:
             raise ValueError("--patience needs --public-data: private data may not decide when training stops.")
-        if self.public_data is not None and self.tune in PROBES:
+        if self.public_data is not None and undamped(self.tune) == "lp":
             raise ValueError(
                 f"--public-data picks a checkpoint of the backbone, which --tune {self.tune} doesn't train."
             )

@@ -18,13 +18,15 @@ MODEL_SOURCES = {
     "encoder": "models.sources.encoder:EncoderSource",
     "cnn": "models.sources.cnn:CnnSource",
 }
-# Those that train the backbone. Each gives --tune NAME, and --tune lp-NAME, in which the linear probe comes first.
+# Those that train the backbone. Each gives --tune lp-NAME, in which the linear probe comes first, and --tune NAME.
 LEARNERS = {
     "fft": "training.learners.network:NetworkLearner",
     "lora": "training.learners.adapters:AdapterLearner",
+    "norms": "training.learners.norms:NormLearner",
 }
-SHALLOW = "shallow"
-PROBES = ("lp", SHALLOW)  # The modes that train a head alone: on the whole backbone, or without its last blocks.
+_ONLY_AFTER_A_PROBE = ("norms",)
+# These modes damp the backbone's last blocks, and then go on as another mode does.
+DAMPED = {"damped": "lp", "damped-norms": "lp-norms"}
 _PROMPTS = "federated.prompts.method:PromptMethod"
 METHODS = {
     "rc-dpfl": "federated.clustered.grouping:RcDpfl",
@@ -48,7 +50,12 @@ def registered(registry: Mapping[str, str], name: str) -> Any:
 
 
 def tune_modes() -> list[str]:
-    return ["auto", *PROBES, *(prefix + name for name in LEARNERS for prefix in ("", "lp-"))]
+    learned = (prefix + name for name in LEARNERS for prefix in ("", "lp-"))
+    return ["auto", "lp", *(mode for mode in learned if mode not in _ONLY_AFTER_A_PROBE), *DAMPED]
+
+
+def undamped(tune: str) -> str:
+    return DAMPED.get(tune, tune)
 
 
 def learns_prompts(method: str) -> bool:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from hushtune.options.data import REGRESSION, DataOptions
 from hushtune.options.limits import LEAST_DELTA, LEAST_EPSILON, MOST_COUNT, MOST_EPSILON
-from hushtune.options.registry import one_of, tune_modes
+from hushtune.options.registry import one_of, tune_modes, undamped
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 Tune = Annotated[str, one_of(tune_modes)]
@@ -22,7 +22,7 @@ def chosen_fit(given: Fit | None, settings: Mapping[str, Any] | None = None) -> 
 
 
 def check_lp_share(lp_share: float | None, tune: str | None) -> None:
-    if lp_share is not None and tune != "auto" and not str(tune).startswith("lp-"):
+    if lp_share is not None and tune != "auto" and not undamped(str(tune)).startswith("lp-"):
         raise ValueError(f"--lp-share has no meaning with --tune {tune or 'unset'}. Use lp-fft or lp-lora, or drop it.")
 
 
@@ -66,7 +66,10 @@ class TrainingOptions(DataOptions):
     )
     test: Path | None = Field(None, description="Test data. Default: the test split of DATA, if it has one.")
     lp_share: float | None = Field(
-        None, ge=0.001, le=0.999, description="The probe's share of the budget in lp-fft and lp-lora. Default: a rule."
+        None,
+        ge=0.001,
+        le=0.999,
+        description="The probe's share of the budget, if the backbone trains too. Default: a rule.",
     )
     epochs: float | None = Field(
         None, ge=1e-9, le=1e5, description="Passes over the data: of the backbone, or under --tune lp of the probe."

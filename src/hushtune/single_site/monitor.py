@@ -19,10 +19,11 @@ from hushtune.models.features import Encoder
 from hushtune.support import console
 from hushtune.tasks import Task
 from hushtune.training.learners.network import BackboneSettings
+from hushtune.training.learners.norms import NormSettings
 
 _POINTS = 7
 _SAMPLE = (32, 1000)
-_OVERHEAD = 0.065  # Of the work of training, which is about three forward passes an example, or two with adapters.
+_OVERHEAD = 0.065  # Of the work of training.
 _UNRECORDED_EFFORT = 0.2  # Of a checkpoint that doesn't state its own.
 
 
@@ -57,14 +58,14 @@ class Monitor:
         backbone: Backbone,
         task: Task,
         images: ImageSet,
-        settings: BackboneSettings,
+        settings: BackboneSettings | NormSettings,
         device: torch.device,
         tensorboard: Path | None = None,
     ) -> None:
         # Distortion comes early, so the steps are spaced by ratio.
         self._steps = {0, *np.geomspace(1, settings.steps, _POINTS - 1).round().astype(int).tolist()}
         self._population, self._examples = images, settings.steps * settings.batch_size
-        self._choose_images(_OVERHEAD * (2 if settings.lora_rank else 3))
+        self._choose_images(_OVERHEAD * settings.forward_passes)
         self._backbone, self._task, self._tensorboard = backbone, task, tensorboard
         self._encoder = Encoder.of(backbone, device, "float32", cached=False)
         self._start = {name: weight.cpu().clone() for name, weight in self._weights().items()}

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 from hushtune.data import ImageSet
 from hushtune.errors import DataError
 from hushtune.models.backbone import Backbone
-from hushtune.models.depth import shallow_copy
 from hushtune.models.devices import choose_device
+from hushtune.models.last_blocks import is_damped
 from hushtune.options.finetune import FinetuneOptions
-from hushtune.options.registry import SHALLOW
+from hushtune.options.registry import DAMPED
 from hushtune.privacy.mechanism import Curator
 from hushtune.support import console
 from hushtune.tasks import Task
 from hushtune.training.learners.network import BACKBONE, NetworkLearner
 from hushtune.training.learners.probe import ProbeLearner
+from hushtune.training.likeness import ALIKE, LIKENESS
 from hushtune.training.model import TrainingModel
 from hushtune.training.noisy_sums import NoisySums
 from hushtune.training.probe_rules import PROBE
@@ -54,13 +55,19 @@ class FineTuning:
 
     def __init__(self, backbone: Backbone, task: Task, recipe: Recipe, options: FinetuneOptions) -> None:
         precision = options.precision if recipe.probe else "float32"
-        backbone = shallow_copy(backbone) if recipe.tune == SHALLOW else backbone
         self.model = TrainingModel(
             backbone, task, choose_device(options.device), precision, options.seed, options.micro_batch
         )
+        if recipe.tune in DAMPED:
+            self.model.damp()
         self.recipe, self._private = recipe, options.epsilon < math.inf
-        self._probe, self._network = recipe.learners(self.model, self._private)
+        self._probe, self.network = recipe.learners(self.model, self._private)
         self._rule_state: State = {}
+
+    @property
+    def tune(self) -> str:
+        """The recipe's mode, unless the likeness of the images has led to damping."""
+        return "damped-norms" if self.recipe.likeness_batch and is_damped(self.model.backbone) else self.recipe.tune
 
     def fit(
         self,
@@ -78,12 +85,18 @@ class FineTuning:
             task = self.model.task
             mean, deviation = sums.label_statistic(task, stage), sums.plan.deviation(stage, task.bound(stage))
             self.model.task = task.refined(stage, mean, deviation, sums.plan.units)
+        if LIKENESS in sums.plan and curator.left(LIKENESS):
+            if alike := sums.likeness(self.model.encoder) > ALIKE:
+                self.model.damp()
+            checkpoint()  # Before anything shows the answer, which a resumed run would otherwise draw anew.
+            if alike:
+                console.note("The images look alike to the backbone's last blocks, so those are damped.")
         if self._probe and curator.left(PROBE):
             self._train_probe(self._probe, sums)
             checkpoint()
-        if self._network:
-            self._train_backbone(self._network, sums, curator, checkpoint, watchers, selector)
-            self._network, self._rule_state = None, {}
+        if self.network:
+            self._train_backbone(self.network, sums, curator, checkpoint, watchers, selector)
+            self.network, self._rule_state = None, {}
             checkpoint()
 
     def _train_probe(self, probe: ProbeLearner, sums: NoisySums) -> None:
@@ -138,7 +151,7 @@ class FineTuning:
     def state(self) -> dict[str, Any]:
         classifier = self.model.classifier
         return {
-            "done": self._network is None,
+            "done": self.network is None,
             "labels": self.model.task.summary,
             "weights": classifier.trained(),
             "transform": classifier.transform.to_tensors() if classifier.transform else None,
@@ -153,4 +166,4 @@ class FineTuning:
         if state["transform"]:
             classifier.transform = FeatureTransform.from_tensors(state["transform"])
         self._rule_state = state["optimizer"]["state"] if state["optimizer"] else {}
-        self._network = None if state["done"] else self._network
+        self.network = None if state["done"] else self.network

@@ -11,6 +11,7 @@ from hushtune.data import ImageSet
 from hushtune.models.backbone import Backbone
 from hushtune.models.export import export_model, rehearse_export
 from hushtune.models.features import Encoder
+from hushtune.models.last_blocks import damp
 from hushtune.privacy.ranks import ALONE, Ranks
 from hushtune.tasks import Task
 from hushtune.tasks.assessment import Assessment
@@ -59,10 +60,19 @@ class TrainingModel:
         micro_batch: int | None = None,
     ) -> None:
         self.backbone, self.task, self.device, self.seed = backbone, task, device, seed
-        self.micro_batch = micro_batch
-        self.encoder = Encoder.of(backbone, device, precision, micro_batch=micro_batch)
-        self.first_transform = FeatureTransform.first_guess(self.encoder.synthetic_features)
+        self.micro_batch, self._precision = micro_batch, precision
+        self._make_encoder()
         self.classifier = Classifier(backbone, len(task.classes), seed).to(device)
+
+    def _make_encoder(self) -> None:
+        self.encoder = Encoder.of(self.backbone, self.device, self._precision, micro_batch=self.micro_batch)
+        self.first_transform = FeatureTransform.first_guess(self.encoder.synthetic_features)
+
+    def damp(self) -> None:
+        """Damp the backbone's last blocks, before anything is trained."""
+        damp(self.backbone)
+        self._make_encoder()
+        vars(self).pop("exact_encoder", None)  # Its cache holds the features from before.
 
     @cached_property
     def frozen(self) -> bool:

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from hushtune.data import ImageSet
+from hushtune.models.features import Encoder
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.sums import ClippedSum, clip_rows
 from hushtune.tasks import Task
 from hushtune.training.learners.learner import Examples, Learner
 from hushtune.training.learners.probe import ProbeExamples, ProbeLearner
+from hushtune.training.likeness import measure_likeness
 from hushtune.training.transform import FeatureTransform, as_sent
 from hushtune.training.units import UnitIndex
 
@@ -44,6 +46,9 @@ class NoisySums:
             examples, places = self._units.examples(units)
             total.add_rows(UnitIndex(places).means(task.terms(stage, targets[examples]).double()))
         return as_sent(sample.release(total))
+
+    def likeness(self, encoder: Encoder) -> float:
+        return measure_likeness(encoder, self._images, self._units, self._curator)
 
     def statistic(self, learner: ProbeLearner, stage: str, transform: FeatureTransform) -> Tensor:
         examples = self._examples[learner]

@@ -7,16 +7,19 @@ from typing import Any
 
 from hushtune.errors import OptionError
 from hushtune.models.backbone import Backbone
+from hushtune.models.last_blocks import has_last_blocks
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.limits import default_delta
-from hushtune.options.registry import LEARNERS, PROBES, registered
+from hushtune.options.registry import LEARNERS, registered, undamped
 from hushtune.options.simulate import MethodOptions
 from hushtune.privacy.calibration import Request, gaussian_multiplier, make_plan
 from hushtune.privacy.plan import Plan
 from hushtune.privacy.sharing import noise_draws
 from hushtune.tasks import Task
 from hushtune.training.learners.network import BACKBONE, BackboneSettings, NetworkLearner
+from hushtune.training.learners.norms import NormLearner, NormSettings, choose_norms
 from hushtune.training.learners.probe import ProbeLearner
+from hushtune.training.likeness import LIKENESS, LIKENESS_SHARE, likeness_batch
 from hushtune.training.model import TrainingModel
 from hushtune.training.probe_rules import PROBE, ProbeSettings, choose_probe
 from hushtune.training.transform import stage_requests
@@ -29,6 +32,8 @@ _STEPS_TO_LEARN_A_HEAD = 100  # A shorter run must take longer steps.
 _HEAD_LEAD = 4.0
 _ENOUGH_SIGNAL = 50.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
+_ENOUGH_FOR_NORMS = 400.0  # The same.
+_PROBE_SHARE_BEFORE_NORMS = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,20 @@ class Recipe:
     reason: str
     lp_share: float
     probe: ProbeSettings | None
-    backbone: BackboneSettings | None
+    backbone: BackboneSettings | NormSettings | None
     # The statistics of the labels, with their shares of the first phase's budget.
     label_stages: dict[str, float] = field(default_factory=dict)
+    # With this, so many units first tell how alike the images look, and the backbone is damped if they are alike.
+    likeness_batch: int | None = None
 
     @property
-    def phases(self) -> list[ProbeSettings | BackboneSettings]:
+    def phases(self) -> list[ProbeSettings | BackboneSettings | NormSettings]:
         return [phase for phase in (self.probe, self.backbone) if phase]
 
     def requests(self) -> list[Request]:
         first, rest = self.lp_share or 1.0, 1 - sum(self.label_stages.values())
         requests = stage_requests(self.label_stages, first)
+        requests += [Request(LIKENESS, 1, self.likeness_batch, LIKENESS_SHARE)] if self.likeness_batch else []
         requests += self.probe.requests(first * rest) if self.probe else []
         if self.backbone:
             share = 1 - first if self.probe else rest
@@ -66,7 +74,7 @@ class Recipe:
         return ProbeLearner(model, self.probe) if self.probe else None, network
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "likeness_batch" or value}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Recipe":
@@ -76,13 +84,14 @@ class Recipe:
             fields["reason"],
             fields["lp_share"],
             ProbeSettings(**probe) if probe else None,
-            BackboneSettings(**backbone) if backbone else None,
+            backbone_learner(fields["tune"]).settings_class(**backbone) if backbone else None,
             fields.get("label_stages", {}),
+            fields.get("likeness_batch"),
         )
 
 
 def backbone_learner(tune: str) -> type[NetworkLearner]:
-    return registered(LEARNERS, tune.removeprefix("lp-"))
+    return registered(LEARNERS, undamped(tune).removeprefix("lp-"))
 
 
 def _draws(options: RecipeOptions, sites: int) -> float:
@@ -106,24 +115,26 @@ def choose_recipe(
     """For ``units`` in all, at so many ``sites``. ``budget`` is the share of each site's budget that it may use."""
     noise, scratch, reason = budget_noise(options, units, sites) / math.sqrt(budget), backbone.from_scratch, "as asked"
     asked_batch, classes, stages = options.batch_size and options.batch_size * sites, len(task.classes), {**task.stages}
-    if tune == "auto":
-        tune, reason = _choose_tune(options, backbone, noise)
-    if tune in PROBES:
+    if automatic := tune == "auto":
+        tune, reason = _choose_tune(options, backbone, noise, classes)
+    if undamped(tune) == "lp":
         given = (options.epochs, asked_batch, options.lr, options.max_grad_norm)
         return Recipe(tune, reason, 1.0, choose_probe(noise, units, task, backbone.width, *given), None, stages)
     if NetworkLearner.size(backbone, 0) == 0:
         raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
-    if (options.lr or 0) > MOST_BACKBONE_LR:
+    learner, rank = backbone_learner(tune), options.lora_rank if tune.endswith("lora") else None
+    if (options.lr or 0) > MOST_BACKBONE_LR and learner is not NormLearner:
         raise OptionError(
             f"--lr can't be {options.lr:g} under --tune {tune}: Adam would move each weight that far in every step. "
             f"Give {MOST_BACKBONE_LR:g} at most, such as 0.001, or leave it out."
         )
-    learner, rank = backbone_learner(tune), options.lora_rank if tune.endswith("lora") else None
-    share = (options.lp_share or probe_share(noise, classes)) if tune.startswith("lp-") else 0.0
+    usual_share = _PROBE_SHARE_BEFORE_NORMS if learner is NormLearner else probe_share(noise, classes)
+    share = (options.lp_share or usual_share) if undamped(tune).startswith("lp-") else 0.0
     epochs = options.epochs or (20 if scratch else 3)
     # Without noise, many small steps learn most. With it, a few large ones spend the budget better.
     steps_an_epoch = (20 if scratch else 4) if noise else math.inf
-    batch_size = min(asked_batch or min(max(round(units / steps_an_epoch), 64), 1024), units)
+    usual_batch = math.ceil(units / 4) if learner is NormLearner else min(max(round(units / steps_an_epoch), 64), 1024)
+    batch_size = min(asked_batch or usual_batch, units)
     steps = math.ceil(epochs * units / batch_size)
     # Sampled steps need more noise than their share suggests, and the probe shares that cost. An outline of one
     # site's plan tells each phase what it will really get.
@@ -132,6 +143,10 @@ def choose_recipe(
     # The noise of the sites' mean is that of one site under this bound.
     bound = 1 / math.sqrt(sites * budget * (sites / _draws(options, sites)))
     probe = choose_probe(outline.deviation(PROBE, bound), units, task, backbone.width) if share else None
+    if learner is NormLearner:
+        own = noise / math.sqrt(1 - share), units, task, backbone.width, steps, batch_size
+        norms = choose_norms(*own, options.lr, options.max_grad_norm)
+        return Recipe(tune, reason, share, probe, norms, stages, likeness_batch(units) if automatic else None)
     # Under noise Adam moves a weight by about lr·√steps. The weaker the signal, the less such drift is worth.
     walk, noise = math.sqrt(max(steps, 10)), outline.deviation(BACKBONE, bound) / math.sqrt(steps)
     drift = learner.drift(_signal(noise, learner.size(backbone, options.lora_rank)), scratch)
@@ -152,7 +167,7 @@ def probe_share(noise: float, classes: int) -> float:
     return round(max(0.95 - 0.03 * math.log2(max(per_class / 25, 1)), 0.6), 2)
 
 
-def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float) -> tuple[str, str]:
+def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float, classes: int) -> tuple[str, str]:
     if NetworkLearner.size(backbone, 0) == 0:
         return "lp", "the model has no weights below its head"
     if backbone.from_scratch:
@@ -162,9 +177,24 @@ def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float) -> tu
     signal = _signal(noise, backbone_learner("lora").size(backbone, options.lora_rank))
     if not noise:
         return "lp", "the probe is the quick baseline; give --tune to train the backbone without privacy"
+    if signal < _ENOUGH_SIGNAL and _norms_pay(options, backbone, noise, classes):
+        return "lp-norms", "the budget is too small for adapters, and enough for the last blocks' norm layers"
     if signal < _ENOUGH_SIGNAL:
         return "lp", f"the adapters' signal-to-noise ratio would be {signal:.2g}, and they need {_ENOUGH_SIGNAL:g}"
     return "lp-lora", f"the adapters' signal-to-noise ratio is {signal:.3g}, which is over {_ENOUGH_SIGNAL:g}"
+
+
+def _norms_pay(options: RecipeOptions, backbone: Backbone, noise: float, classes: int) -> bool:
+    """The probe has to have budget to spare, and the norm layers mustn't outnumber the head's weights.
+
+    Options that would set the probe keep that meaning. A federation can't measure the likeness before it starts.
+    """
+    given = (options.epochs, options.batch_size, options.lr, options.max_grad_norm)
+    if any(given) or not isinstance(options, FinetuneOptions) or not has_last_blocks(backbone):
+        return False
+    size = NormLearner.size(backbone, 0)
+    spare = 1 / (noise * classes) >= _ENOUGH_FOR_NORMS
+    return spare and _signal(noise, size) >= _ENOUGH_SIGNAL and size <= classes * backbone.width
 
 
 def poor_prospects(options: FinetuneOptions, units: int, classes: int) -> str | None:

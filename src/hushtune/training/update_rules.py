@@ -1,7 +1,7 @@
 """How noisy gradients move weights. A rule sees no data, so it may run at a site or on a server."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -43,6 +43,18 @@ class Momentum(UpdateRule):
         coasting = self.step_size * min(self.momentum / (1 - self.momentum), _MOST_COASTING)
         for place, memory in state.items():
             weights[place].sub_(_running(memory, "velocity", weights[place]), alpha=coasting)
+
+
+@dataclass(frozen=True)
+class Preconditioned(UpdateRule):
+    """For a gradient with respect to weights that are counted in ``units``, which has a tensor for each of theirs."""
+
+    rule: UpdateRule
+    units: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+    def step(self, weights: Sequence[Tensor], gradient: Tensor, state: State) -> None:
+        units = torch.cat([unit.flatten() for unit in self.units(weights)])
+        self.rule.step(weights, gradient * units.to(gradient), state)
 
 
 @dataclass(frozen=True)

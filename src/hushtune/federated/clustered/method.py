@@ -18,10 +18,9 @@ from hushtune.federated.clustered.settings import CHOICE, FIRST, Settings
 from hushtune.federated.clustered.site import ClusteredSite
 from hushtune.federated.protocol import Federation, Message, Shapes
 from hushtune.models.backbone import Backbone
-from hushtune.models.depth import shallow_copy
 from hushtune.models.devices import choose_device
 from hushtune.models.sources import load_backbone
-from hushtune.options.registry import METHODS, SHALLOW, registered
+from hushtune.options.registry import DAMPED, METHODS, registered, undamped
 from hushtune.options.training import chosen_fit
 from hushtune.privacy.calibration import Request
 from hushtune.privacy.mechanism import Curator
@@ -77,8 +76,7 @@ class ClusteredMethod:
             else load_backbone(source, options.revision, options.image_size, options.seed, shape, fit)
         )
         tune, private = options.tune or ("fft" if backbone.from_scratch else "lp"), options.epsilon < math.inf
-        if tune == SHALLOW:
-            tune, backbone = "lp", backbone if loaded else shallow_copy(backbone)
+        tune = undamped(tune)
         self.chosen = chosen = _choose_settings(federation, backbone, tune, {**(settings or {}), "fit": fit})
         self.settings, self._stages = chosen.model_dump(), chosen.all_stages(federation.task)
         self.rounds = len(self._stages) + chosen.rounds + 1
@@ -92,6 +90,8 @@ class ClusteredMethod:
         loaded = loaded or TrainingModel(
             backbone, federation.task, choose_device(options.device), precision, options.seed, options.micro_batch
         )
+        if options.tune in DAMPED:
+            loaded.damp()
         if isinstance(chosen, shared_steps.SharedSteps):
             self.learners = Learners(loaded, *chosen.parsed.learners(loaded, private))
         else:

@@ -88,7 +88,7 @@ def choose_shared_steps(federation: Federation, backbone: Backbone, tune: str) -
     if options.local_epochs > 1 or options.first_batch_size or options.pull is not None:
         raise OptionError(
             "--local-epochs, --first-batch-size and --pull describe local DP-SGD, which trains one phase. "
-            "Leave them out, or give --tune lp, shallow, lora or fft, and no --epochs."
+            "Leave them out, or give --tune lp, damped, lora or fft, and no --epochs."
         )
     values = grouping_settings(federation, rounds=2)
     values["first_share"] = first_share(federation, backbone, tune) if values["full_first_round"] else 0.0

@@ -1,17 +1,12 @@
 """Image features for a prompt run: computed once, and with patches kept on disk."""
 
-import math
-import os
-import tempfile
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hushtune.data.imageset import ImageSet
 from hushtune.models.prompting.model import PromptModel
-from hushtune.support.files import cache_folder, make_private_folder, writing
 
 
 class ImageFeatures:
@@ -27,13 +22,6 @@ class ImageFeatures:
         return self._known[images]
 
     def _extract(self, images: ImageSet) -> Tensor:
-        shape = (len(images), *self._encoder.synthetic_features.shape[1:])
         if not len(images):
-            return torch.zeros(shape)
-        if not self._patches:
-            return self._encoder.extract(images)
-        with tempfile.TemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
-            if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
-                with writing(cache_folder() / "(scratch file of patch features)"):
-                    os.posix_fallocate(file.fileno(), 0, 2 * math.prod(shape))
-            return self._encoder.extract(images, out=np.memmap(file, np.float16, "w+", shape=shape))
+            return torch.zeros(0, *self._encoder.synthetic_features.shape[1:])
+        return self._encoder.extract_to_disk(images) if self._patches else self._encoder.extract(images)

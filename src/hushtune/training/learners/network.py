@@ -3,21 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushtune.clipping import Clipper
 from hushtune.data import ImageSet
 from hushtune.models.adapters import adapted_layers
 from hushtune.models.backbone import Backbone, hash_weights
 from hushtune.privacy.mechanism import Curator
-from hushtune.training.learners.learner import Learner
+from hushtune.training.learners.learner import Examples, Learner
 from hushtune.training.model import TrainingModel
 from hushtune.training.step import PrivateStep
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
-from hushtune.training.update_rules import Adam
+from hushtune.training.update_rules import Adam, UpdateRule
 
 BACKBONE = "backbone"
 _USUAL_SCALE = 0.02
@@ -39,11 +40,18 @@ class BackboneSettings:
     by_row: bool = False
     head_lead: float = 0.0
 
+    @property
+    def forward_passes(self) -> float:
+        """About how much work a step does on an example."""
+        return 2 if self.lora_rank else 3
+
 
 class NetworkLearner(Learner):
     """To train other weights of the backbone, override ``size``, ``drift`` and ``unfreeze``."""
 
     mechanism = BACKBONE
+    settings_class: ClassVar[type[Any]] = BackboneSettings
+    frozen_share: ClassVar[float] = 0.0  # Of the backbone: the part that each image passes once, and not in each step.
 
     @staticmethod
     def size(backbone: Backbone, lora_rank: int) -> int:
@@ -65,6 +73,9 @@ class NetworkLearner(Learner):
         self.unfreeze(lora_rank)
         self.weights = [parameter for parameter in model.classifier.eval().parameters() if parameter.requires_grad]
         self.fingerprint = hash_weights(model.classifier, repr(model.backbone.preprocess))
+        # What a step runs, and on what.
+        self.module: nn.Module = model.classifier
+        self.input_shape = model.backbone.input_shape
         self._clippers: dict[tuple[float, bool | None], Clipper] = {}
 
     def clipper(self, bound: float) -> Clipper:
@@ -72,14 +83,14 @@ class NetworkLearner(Learner):
         transform = self.model.classifier.transform
         key = bound, None if transform is None else transform.basis is None
         if key not in self._clippers:
-            self._clippers[key] = Clipper(self.model.classifier, self.model.losses, bound)
+            self._clippers[key] = Clipper(self.module, self.model.losses, bound)
             self._clippers[key].micro_batch_size = self.model.micro_batch
-            pixels = torch.zeros(1, *self.model.backbone.input_shape)
-            self._clippers[key].preflight(pixels, self.model.task.example_targets())
+            self._clippers[key].preflight(torch.zeros(1, *self.input_shape), self.model.task.example_targets())
         return self._clippers[key]
 
-    def configure(self, settings: BackboneSettings, probed: bool, private: bool) -> None:
-        """Fix the step sizes from the starting weights. ``probed`` says that a probe will have made the head."""
+    def configure(self, settings: Any, probed: bool, private: bool) -> None:
+        """Fix the step sizes from the starting weights. ``settings`` are a ``settings_class``, and ``probed`` says that
+        a probe will have made the head."""
         clipper = self.clipper(settings.max_grad_norm if private else math.inf)
         boost = self._boost_head(clipper, settings.head_lead) if settings.head_lead else 1.0
         gain = 1.0 if probed else self.model.first_transform.gain / boost  # A probe leaves features a norm of 1.
@@ -105,14 +116,14 @@ class NetworkLearner(Learner):
         self.model.classifier.transform = FeatureTransform(torch.zeros(self.model.backbone.width), boost)
         return boost
 
-    def update_rule(self, pace: float = 1.0) -> Adam:
+    def update_rule(self, pace: float = 1.0) -> UpdateRule:
         steps = [pace * self._settings.relative_lr * scale for scale in self._scales] + 2 * [self._head_step]
         return Adam([self._settings.lr or step for step in steps], self._row_shares)
 
     def pace(self, noise: float, units: int) -> float:
         return 1 / noise if noise else 1.0
 
-    def examples(self, images: ImageSet, units: UnitIndex, curator: Curator) -> "NetworkExamples":
+    def examples(self, images: ImageSet, units: UnitIndex, curator: Curator) -> Examples:
         size = len(images) * math.prod(self.model.backbone.input_shape)
         keep = size <= self.memory_left and not self.model.encoder.inputs.passes_tensors(images)
         self.memory_left -= size * keep
