@@ -40,9 +40,9 @@ SCORES = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy", "mae": "me
 def share_first_blocks():
     known, extract = {}, Encoder.extract_to_disk
 
-    def once(encoder, images, *rest):
+    def once(encoder, images, title):
         if (key := images.fingerprint()) not in known:
-            known[key] = extract(encoder, images, *rest)
+            known[key] = extract(encoder, images, title)
         return known[key]
 
     Encoder.extract_to_disk = once

@@ -72,7 +72,7 @@ for name, value in {"epsilon": float("inf"), "insecure_noise_seed": 0, "max_grad
     with pytest.raises(hushtune.HushtuneError, match=f"differ in {name}"):
         hushtune.finetune(sys.argv[2], model=module, image_size=4, **keywords)
 
-hushtune.training.recipe._norms_pay = lambda *_: True
+hushtune.training.recipe._last_blocks_may_gain, hushtune.training.recipe._SIGNAL_FOR_NORMS = lambda *_: True, 0
 deep = {"model": sys.argv[2] + ".deep", "out": sys.argv[2] + ".norms", "ledger": sys.argv[2] + ".ledger"}
 run = hushtune.finetune(sys.argv[2], test=sys.argv[2], unit="patient", epsilon=20, **deep)
 assert run.metrics["tune"].endswith("-norms") and run.metrics["accuracy"] > 0.9

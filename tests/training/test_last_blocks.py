@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,9 @@ from support.federation import LocalFederation, site_run, write_world
 from support.tiny import write_backbone, write_patients
 
 import hushtune
+from hushtune.auditing.datasets import whole
+from hushtune.auditing.hooks import Hooks
+from hushtune.auditing.subjects import LOCAL, Tuning
 from hushtune.data import load_data
 from hushtune.errors import OptionError
 from hushtune.models.last_blocks import Pooling, damp, first_blocks, last_blocks
@@ -27,6 +32,7 @@ from hushtune.privacy.calibration import Request, make_plan
 from hushtune.privacy.ledger import Ledger
 from hushtune.privacy.mechanism import Curator
 from hushtune.privacy.randomness import Randomness
+from hushtune.privacy.ranks import Ranks
 from hushtune.single_site import tuning
 from hushtune.tasks import make_task
 from hushtune.training import recipe
@@ -67,7 +73,8 @@ def patients(tmp_path_factory):
 @pytest.fixture
 def auto_takes_norms(monkeypatch):
     """At a test's size, the rule wouldn't."""
-    monkeypatch.setattr(recipe, "_norms_pay", lambda *_: True)
+    monkeypatch.setattr(recipe, "_last_blocks_may_gain", lambda *_: True)
+    monkeypatch.setattr(recipe, "_SIGNAL_FOR_NORMS", 0)
 
 
 def changed(start, release):
@@ -175,6 +182,46 @@ def test_another_model_is_refused_before_the_charge(model, tune, deep, colours, 
     assert not Ledger().begun and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("own", [{}, {"method": "fedavg", "sites": 2}])
+def test_a_disk_too_small_for_the_tokens_is_refused_before_the_charge(own, deep, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=120 * 17 * 16 * 2 - 1))
+    command = hushtune.simulate if own else hushtune.finetune
+    with pytest.raises(hushtune.HushtuneError, match=r"scratch file .* HUSHTUNE_CACHE"):
+        command(colours, model=deep, tune="lp-norms", epsilon=8, out=tmp_path / "run", **own)
+    assert not Ledger().begun and not (tmp_path / "run").exists()
+
+
+def test_stored_tokens_hold_no_file_open_and_leave_none_behind(deep, patients, tmp_path, monkeypatch):
+    monkeypatch.setenv("HUSHTUNE_CACHE", str(tmp_path))
+    front = learner_of(deep, patients.classes).front
+    before, kept = len(os.listdir("/dev/fd")), [front.extract_to_disk(patients) for _ in range(5)]
+    assert len(os.listdir("/dev/fd")) <= before and not list(tmp_path.iterdir())
+    assert kept[0].equal(front.extract(patients).half())
+
+
+def test_a_rank_keeps_its_own_units_and_sums_what_one_process_would(deep, patients, monkeypatch):
+    learner, units = learner_of(deep, patients.classes), UnitIndex(patients.units)
+    plan = make_plan([Request("backbone")], units.count, math.inf)
+    monkeypatch.setattr(Ranks, "_exchange", lambda *_: None)
+    alone, *ranks = (
+        learner.examples(patients, units, Curator(plan, Randomness(), ranks=Ranks(*place))).gradient("backbone", 0.1)
+        for place in ((0, 1), (0, 2), (1, 2))
+    )
+    torch.testing.assert_close(sum(ranks), alone)
+
+
+def test_one_site_trains_the_norms_as_finetune_does(deep, colours, tmp_path):
+    options = {"model": deep, "tune": "damped-norms", "epsilon": math.inf, "precision": "float32"}
+    options |= {"batch_size": 120, "epochs": 4}
+    runs = [
+        hushtune.finetune(colours, out=tmp_path / "one", **options),
+        hushtune.simulate(colours, out=tmp_path / "site", method="fedavg", sites=1, **options),
+    ]
+    start = load_file(f"{deep}/model.safetensors")[min(NORMS)]
+    one, site = (load_file(next(r.path.rglob("model.safetensors")))[f"dinov2.{min(NORMS)}"] - start for r in runs)
+    assert (one - site).norm() < 0.02 * one.norm()
+
+
 @pytest.mark.parametrize("epsilon", [50, math.inf])
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_learns(task, epsilon, deep, clinic, tmp_path):
@@ -183,7 +230,7 @@ def test_every_task_learns(task, epsilon, deep, clinic, tmp_path):
     assert scores["mae"] < 0.6 * scores["baseline_mae"] if "mae" in scores else scores["auroc"] > 0.85
 
 
-@pytest.mark.parametrize("own", [{"method": "rc-dpfl"}, {"method": "fedavg", "secure_sum": True}, {"method": "local"}])
+@pytest.mark.parametrize("own", [{"method": "rc-dpfl"}, {"method": "fedavg", "secure_sum": True}, {"method": "ifca"}])
 def test_a_federation_trains_the_norms(own, deep, colours, tmp_path):
     options = {"model": deep, "tune": "damped-norms", "epsilon": 50, "sites": 3}
     run = hushtune.simulate(colours, out=tmp_path / "run", **options, **own)
@@ -263,7 +310,33 @@ def test_the_likeness_is_paid_for_within_epsilon(deep, colours, tmp_path):
 @pytest.mark.usefixtures("auto_takes_norms")
 def test_an_audit_finds_no_fault(deep, colours, tmp_path):
     results = hushtune.audit(colours, model=deep, epsilon=3, gradient_canaries=50, out=tmp_path / "audit")
-    assert not results["refuted"]
+    assert not results.refuted
+
+
+@pytest.mark.parametrize(("likeness", "tune", "changes"), [(0.6, "damped", DAMPED), (0.4, "lp", set())])
+def test_with_less_signal_auto_trains_a_probe_alone(likeness, tune, changes, deep, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "_last_blocks_may_gain", lambda *_: True)
+    monkeypatch.setattr("hushtune.training.noisy_sums.measure_likeness", lambda *_: likeness)
+    options = {"model": deep, "epsilon": 8}
+    for other in ("lp", "damped"):  # They fill the cache with features of both kinds.
+        hushtune.finetune(colours, tune=other, out=tmp_path / other, **options)
+    run = hushtune.finetune(colours, out=tmp_path / "run", **options)
+    assert run.metrics["tune"] == tune and changed(deep, run.path / "release") == changes
+    assert run.metrics["loss"] == pytest.approx(hushtune.evaluate(run.path, colours / "test")["loss"], rel=1e-3)
+
+
+def test_each_training_of_an_audit_starts_undamped_and_measures_the_likeness(deep, patients, monkeypatch):
+    answers = [0.1, 0.9]
+    monkeypatch.setattr(recipe, "_last_blocks_may_gain", lambda *_: True)
+    monkeypatch.setattr("hushtune.training.noisy_sums.measure_likeness", lambda *_: answers[-1])
+    options, task = FinetuneOptions.build(out="unused", epsilon=3), make_task("single", patients.classes)
+
+    def outputs(subject):
+        return subject.train({LOCAL: whole(patients)}, Hooks(), 0)(LOCAL, patients)
+
+    first, second = (Tuning(options, load_backbone(deep), 50, task).resized({LOCAL: 24}) for _ in range(2))
+    damped, _ = outputs(first), answers.pop()
+    assert outputs(first).equal(plain := outputs(second)) and not plain.allclose(damped)
 
 
 @pytest.fixture(scope="module")
@@ -278,8 +351,9 @@ def small(tmp_path_factory):
 @pytest.mark.parametrize(
     ("units", "classes", "given", "tune"),
     [
-        (2500, 8, {}, "lp-norms"),
-        (5500, 7, {"epsilon": 3}, "lp-norms"),
+        (5500, 7, {}, "lp-norms, perhaps damped"),
+        (2500, 8, {}, "lp, perhaps damped"),
+        (5500, 7, {"epsilon": 3}, "lp, perhaps damped"),
         (5500, 7, {"epsilon": 1}, "lp"),
         (1200, 4, {}, "lp"),  # Too little signal.
         (2500, 20, {}, "lp"),  # The probe needs it all.
@@ -292,6 +366,16 @@ def small(tmp_path_factory):
 def test_the_rule_of_auto(units, classes, given, tune, small):
     options, task = {"epsilon": 8} | given, make_task("single", list(map(str, range(classes))))
     chosen = choose_recipe(FinetuneOptions.build(out="unused", **options), "auto", small, units, task)
-    assert chosen.tune == tune and bool(chosen.likeness_batch) == (tune == "lp-norms")
+    assert chosen.tune + ", perhaps damped" * bool(chosen.likeness_batch) == tune
     assert Recipe.from_json(chosen.to_json()) == chosen
-    assert choose_recipe(MethodOptions.build(**options), "auto", small, units, task).tune != "lp-norms"
+    federated = choose_recipe(MethodOptions.build(**options), "auto", small, units, task)
+    assert federated.tune != "lp-norms" and not federated.likeness_batch
+
+
+@pytest.mark.usefixtures("auto_takes_norms")
+def test_a_damped_model_pays_for_no_likeness(deep):
+    damp(backbone := load_backbone(deep))
+    chosen = choose_recipe(
+        FinetuneOptions.build(out="unused", epsilon=3), "auto", backbone, 100, make_task("single", "ab")
+    )
+    assert chosen.tune == "lp-norms" and not chosen.likeness_batch

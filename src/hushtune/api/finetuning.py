@@ -184,6 +184,8 @@ class Job:
         tuning = FineTuning(self._backbone, self._task, recipe, self.options)
         if not self.options.resume:
             ranks.on_first(tuning.model.rehearse_export)
+            if tuning.network:
+                ranks.on_first(partial(tuning.network.require_room, len(self.data.train)))
         return tuning
 
     def _train(self, tuning: FineTuning, plan: Plan, ranks: Ranks) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _plan(loaded: Data, options: SimulateOptions, partition: Partition, model: n
     twin = _twin(options, federation)
     method = methods.build_method(federation, model=model)
     if not options.resume:
-        method.rehearse_export()
+        method.rehearse(len(train))
     plans = make_plans(method)
     fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
     source = options.model if model is None else model

@@ -60,7 +60,7 @@ class Tuning:
         self._recipe = choose_recipe(options, options.tune, backbone, units, task)
         if measures_likeness:
             self._recipe = replace(self._recipe, likeness_batch=likeness_batch(units))
-        self.name, self._frozen = self._recipe.tune, self._recipe.backbone is None
+        self.name, self._frozen = self._recipe.tune, not (self._recipe.backbone or self._recipe.likeness_batch)
         self.plans: Mapping[str, Plan] = {LOCAL: self._recipe.plan(units, options.epsilon, options.delta)}
         self._unused: FineTuning | None = self._build()
         self.quick = self._frozen and self._unused.model.encoder.identity is not None

@@ -224,14 +224,16 @@ class Encoder:
         ranks.sum_(result)
         return result
 
-    def extract_to_disk(self, images: Pictures, ranks: Ranks = ALONE, title: str = "Features") -> torch.Tensor:
+    def extract_to_disk(self, images: Pictures, title: str = "Features") -> torch.Tensor:
         """For features of each patch, which may not fit in memory: in float16, mapped from a nameless file."""
         shape = (len(images), *self.synthetic_features.shape[1:])
-        with tempfile.TemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
+        with tempfile.NamedTemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
             if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
                 with writing(cache_folder() / "(scratch file of patch features)"):
-                    os.posix_fallocate(file.fileno(), 0, 2 * math.prod(shape))
-            return self.extract(images, ranks, np.memmap(file, np.float16, "w+", shape=shape), title)
+                    os.posix_fallocate(file.fileno(), 0, max(1, 2 * math.prod(shape)))
+            # numpy's maps each hold a file descriptor, and a simulation may have a thousand sites.
+            mapped = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=torch.float16)
+        return self.extract(images, out=mapped.view(shape).numpy(), title=title)
 
     def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
         if self.identity is None:

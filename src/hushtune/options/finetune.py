@@ -13,9 +13,9 @@ from hushtune.options.training import TrainingOptions, Tune, check_lp_share
 class FinetuneOptions(TrainingOptions):
     tune: Tune = Field(
         "auto",
-        description="What trains: a linear probe (lp), all weights (fft), adapters (lora), or the last blocks' norm "
-        "layers (norms). With lp- the probe comes first, and damped is lp on a DINOv2 whose last blocks count for "
-        f"half. One of: {', '.join(tune_modes())}.",
+        description="What trains: a linear probe (lp), all weights (fft) or adapters (lora); or the probe and then "
+        "those, or the norm layers of a DINOv2's last blocks (lp-norms). The damped modes first halve what those "
+        f"blocks add. One of: {', '.join(tune_modes())}.",
     )
     monitor: bool = Field(True, description="Measure feature distortion while the backbone trains.")
     tensorboard: bool = Field(False, description="Also log the monitor to private/tensorboard.")

@@ -23,7 +23,9 @@ def chosen_fit(given: Fit | None, settings: Mapping[str, Any] | None = None) -> 
 
 def check_lp_share(lp_share: float | None, tune: str | None) -> None:
     if lp_share is not None and tune != "auto" and not undamped(str(tune)).startswith("lp-"):
-        raise ValueError(f"--lp-share has no meaning with --tune {tune or 'unset'}. Use lp-fft or lp-lora, or drop it.")
+        raise ValueError(
+            f"--lp-share has no meaning with --tune {tune or 'unset'}. Use lp-fft, lp-lora or lp-norms, or drop it."
+        )
 
 
 def check_target_range(task: str, target_range: tuple[float, float] | None) -> None:

@@ -67,7 +67,8 @@ class FineTuning:
     @property
     def tune(self) -> str:
         """The recipe's mode, unless the likeness of the images has led to damping."""
-        return "damped-norms" if self.recipe.likeness_batch and is_damped(self.model.backbone) else self.recipe.tune
+        damped = self.recipe.likeness_batch and is_damped(self.model.backbone)
+        return {then: mode for mode, then in DAMPED.items()}[self.recipe.tune] if damped else self.recipe.tune
 
     def fit(
         self,

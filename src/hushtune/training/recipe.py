@@ -7,7 +7,7 @@ from typing import Any
 
 from hushtune.errors import OptionError
 from hushtune.models.backbone import Backbone
-from hushtune.models.last_blocks import has_last_blocks
+from hushtune.models.last_blocks import has_last_blocks, is_damped
 from hushtune.options.finetune import FinetuneOptions
 from hushtune.options.limits import default_delta
 from hushtune.options.registry import LEARNERS, registered, undamped
@@ -32,7 +32,8 @@ _STEPS_TO_LEARN_A_HEAD = 100  # A shorter run must take longer steps.
 _HEAD_LEAD = 4.0
 _ENOUGH_SIGNAL = 50.0
 _HOPELESS, _HOPEFUL = 5.0, 15.0  # Units a class, over the noise multiplier.
-_ENOUGH_FOR_NORMS = 400.0  # The same.
+_SPARE_BUDGET = 400.0  # The same.
+_SIGNAL_FOR_NORMS = 120.0
 _PROBE_SHARE_BEFORE_NORMS = 0.8
 
 
@@ -115,11 +116,18 @@ def choose_recipe(
     """For ``units`` in all, at so many ``sites``. ``budget`` is the share of each site's budget that it may use."""
     noise, scratch, reason = budget_noise(options, units, sites) / math.sqrt(budget), backbone.from_scratch, "as asked"
     asked_batch, classes, stages = options.batch_size and options.batch_size * sites, len(task.classes), {**task.stages}
-    if automatic := tune == "auto":
-        tune, reason = _choose_tune(options, backbone, noise, classes)
+    likeness = None
+    if tune == "auto":
+        tune, reason = _choose_tune(options, backbone, noise)
+        if tune == "lp" and _last_blocks_may_gain(options, backbone, noise, classes):
+            likeness = None if is_damped(backbone) else likeness_batch(units)
+            if (signal := _signal(noise, NormLearner.size(backbone, 0))) >= _SIGNAL_FOR_NORMS:
+                tune, reason = "lp-norms", f"the norm layers' signal-to-noise ratio is {signal:.3g}, which is enough"
     if undamped(tune) == "lp":
         given = (options.epochs, asked_batch, options.lr, options.max_grad_norm)
-        return Recipe(tune, reason, 1.0, choose_probe(noise, units, task, backbone.width, *given), None, stages)
+        return Recipe(
+            tune, reason, 1.0, choose_probe(noise, units, task, backbone.width, *given), None, stages, likeness
+        )
     if NetworkLearner.size(backbone, 0) == 0:
         raise OptionError(f"The model has no weights below its head, so --tune {tune} has nothing to train. Use lp.")
     learner, rank = backbone_learner(tune), options.lora_rank if tune.endswith("lora") else None
@@ -146,7 +154,7 @@ def choose_recipe(
     if learner is NormLearner:
         own = noise / math.sqrt(1 - share), units, task, backbone.width, steps, batch_size
         norms = choose_norms(*own, options.lr, options.max_grad_norm)
-        return Recipe(tune, reason, share, probe, norms, stages, likeness_batch(units) if automatic else None)
+        return Recipe(tune, reason, share, probe, norms, stages, likeness)
     # Under noise Adam moves a weight by about lr·√steps. The weaker the signal, the less such drift is worth.
     walk, noise = math.sqrt(max(steps, 10)), outline.deviation(BACKBONE, bound) / math.sqrt(steps)
     drift = learner.drift(_signal(noise, learner.size(backbone, options.lora_rank)), scratch)
@@ -167,7 +175,7 @@ def probe_share(noise: float, classes: int) -> float:
     return round(max(0.95 - 0.03 * math.log2(max(per_class / 25, 1)), 0.6), 2)
 
 
-def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float, classes: int) -> tuple[str, str]:
+def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float) -> tuple[str, str]:
     if NetworkLearner.size(backbone, 0) == 0:
         return "lp", "the model has no weights below its head"
     if backbone.from_scratch:
@@ -177,23 +185,20 @@ def _choose_tune(options: RecipeOptions, backbone: Backbone, noise: float, class
     signal = _signal(noise, backbone_learner("lora").size(backbone, options.lora_rank))
     if not noise:
         return "lp", "the probe is the quick baseline; give --tune to train the backbone without privacy"
-    if signal < _ENOUGH_SIGNAL and _norms_pay(options, backbone, noise, classes):
-        return "lp-norms", "the budget is too small for adapters, and enough for the last blocks' norm layers"
     if signal < _ENOUGH_SIGNAL:
         return "lp", f"the adapters' signal-to-noise ratio would be {signal:.2g}, and they need {_ENOUGH_SIGNAL:g}"
     return "lp-lora", f"the adapters' signal-to-noise ratio is {signal:.3g}, which is over {_ENOUGH_SIGNAL:g}"
 
 
-def _norms_pay(options: RecipeOptions, backbone: Backbone, noise: float, classes: int) -> bool:
-    """The probe has to have budget to spare, and the norm layers mustn't outnumber the head's weights.
+def _last_blocks_may_gain(options: RecipeOptions, backbone: Backbone, noise: float, classes: int) -> bool:
+    """Damping and the norm layers have gained only with budget to spare, and under a head no smaller than those layers.
 
-    Options that would set the probe keep that meaning. A federation can't measure the likeness before it starts.
+    Options that set the probe keep that meaning. A federation has no round in which to measure the likeness.
     """
     given = (options.epochs, options.batch_size, options.lr, options.max_grad_norm)
-    if any(given) or not isinstance(options, FinetuneOptions) or not has_last_blocks(backbone):
+    if any(given) or not noise or not isinstance(options, FinetuneOptions) or not has_last_blocks(backbone):
         return False
-    size = NormLearner.size(backbone, 0)
-    spare = 1 / (noise * classes) >= _ENOUGH_FOR_NORMS
+    size, spare = NormLearner.size(backbone, 0), 1 / (noise * classes) >= _SPARE_BUDGET
     return spare and _signal(noise, size) >= _ENOUGH_SIGNAL and size <= classes * backbone.width
 
 

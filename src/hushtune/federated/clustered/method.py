@@ -134,8 +134,10 @@ class ClusteredMethod:
     def site(self, name: str, images: ImageSet, curator: Curator) -> ClusteredSite:
         return ClusteredSite(self.learners, self.chosen, images, curator)
 
-    def rehearse_export(self) -> None:
+    def rehearse(self, images: int) -> None:
         self.learners.model.rehearse_export()
+        if self.learners.network:
+            self.learners.network.require_room(images)
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
         """Sites of one cluster share its files. The operator, who has no results, writes every cluster's."""

@@ -90,7 +90,7 @@ class PromptMethod:
     def site(self, name: str, images: ImageSet, curator: Curator) -> PromptSite:
         return PromptSite(self.schedule, name, images, curator)
 
-    def rehearse_export(self) -> None:
+    def rehearse(self, images: int) -> None:
         self.schedule.texts.model.rehearse_save()
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:

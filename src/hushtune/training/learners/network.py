@@ -116,6 +116,9 @@ class NetworkLearner(Learner):
         self.model.classifier.transform = FeatureTransform(torch.zeros(self.model.backbone.width), boost)
         return boost
 
+    def require_room(self, images: int) -> None:
+        """Before a charge: refuse if the disk can't take what is kept of so many images."""
+
     def update_rule(self, pace: float = 1.0) -> UpdateRule:
         steps = [pace * self._settings.relative_lr * scale for scale in self._scales] + 2 * [self._head_step]
         return Adam([self._settings.lr or step for step in steps], self._row_shares)

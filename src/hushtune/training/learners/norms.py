@@ -7,6 +7,7 @@ units come from made-up images and from what the probe has released, and so cost
 
 import copy
 import math
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,10 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from hushtune.data import ImageSet
+from hushtune.errors import RunError
 from hushtune.models.backbone import Backbone
 from hushtune.models.features import Encoder
 from hushtune.models.last_blocks import Pooling, first_blocks, is_damped, last_blocks
 from hushtune.privacy.mechanism import Curator
+from hushtune.support.digests import tensor_digests
+from hushtune.support.files import cache_folder, make_private_folder
 from hushtune.tasks import Task
 from hushtune.training.learners.network import NetworkLearner
 from hushtune.training.model import TrainingModel
@@ -132,6 +136,15 @@ class NormLearner(NetworkLearner):
         self.clipper(settings.max_grad_norm if private else math.inf)
         self._step_size = settings.step_size
 
+    def require_room(self, images: int) -> None:
+        needed, folder = 2 * images * math.prod(self.input_shape), make_private_folder(cache_folder())
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise RunError(
+                f"Training the norm layers needs a scratch file of {needed / 1e9:.3g} GB in {folder}, which has "
+                f"{free / 1e9:.3g} GB free. Nothing was charged. Free some space, point HUSHTUNE_CACHE at a larger "
+                "disk, or use --tune lp."
+            )
+
     def update_rule(self, pace: float = 1.0) -> Preconditioned:
         return Preconditioned(Momentum(pace * self._step_size, _MOMENTUM), self.units)
 
@@ -141,7 +154,8 @@ class NormLearner(NetworkLearner):
     def units(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """For each of ``weights``. In them, an output's gradient with respect to the scales has a norm of about 1."""
         transform = self.model.classifier.transform or self.model.first_transform
-        if self._measured[0] != (key := (transform.gain, transform.curvature, is_damped(self.model.backbone))):
+        key = is_damped(self.model.backbone), tensor_digests(transform.to_tensors().values())
+        if self._measured[0] != key:
             self._measured = key, self._measure_units(transform)
         *_, head, bias = self._start
         size = _REAL_OVER_MADE_UP * float(weights[-2].detach().square().mean().sqrt())
@@ -172,11 +186,12 @@ class NormLearner(NetworkLearner):
 class NormExamples:
     def __init__(self, learner: NormLearner, images: ImageSet, units: UnitIndex, curator: Curator) -> None:
         self._learner, self._units, self._curator = learner, units, curator
-        self._tokens = learner.front.extract_to_disk(images, curator.ranks, "First blocks")
-        self._targets = learner.model.task.targets(images.labels)
+        own = units.numbers % curator.ranks.size == curator.ranks.rank  # A rank samples no other units.
+        self._tokens = learner.front.extract_to_disk(images.subset(own.nonzero()[:, 0].numpy()), "First blocks")
+        self._rows, self._targets = own.cumsum(0) - 1, learner.model.task.targets(images.labels)
 
     def _load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return self._tokens.index_select(0, indices).float(), self._targets[indices]
+        return self._tokens[self._rows[indices]].float(), self._targets[indices]
 
     def gradient(self, mechanism: str, bound: float) -> Tensor:
         """With respect to the weights in their units."""
