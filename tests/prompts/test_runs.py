@@ -1,6 +1,7 @@
 """Whole runs, as a user makes and uses them."""
 
 import csv
+import errno
 import io
 import json
 import math
@@ -63,6 +64,16 @@ def test_each_method_learns_and_predicts_what_its_metrics_say(clip, colours, tmp
     right = own["local_accuracy"] * own["test_images"] + own["neighbor_accuracy"] * other["test_images"]
     predicted = hushtune.load(run.path, site=own["name"]).predict(pictures(colours))
     assert sum(np.array(predicted) == [path.parent.name for path in pictures(colours)]) == round(right)
+
+
+def test_a_disk_too_small_for_the_patches_is_refused_before_the_charge(clip, colours, tmp_path, monkeypatch):
+    def allocate(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.posix_fallocate", allocate, raising=False)
+    with pytest.raises(hushtune.HushtuneError, match=r"scratch file .* No space left"):
+        simulate(colours, tmp_path / "run", model=clip, method="fedotp")
+    assert not Ledger().begun
 
 
 def test_without_the_residual_the_published_local_prompt_has_the_rank(clip, colours, tmp_path):

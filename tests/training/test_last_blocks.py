@@ -1,10 +1,10 @@
 """The modes that damp a DINOv2's last blocks or train their norm layers, and how auto comes to choose them."""
 
+import errno
 import json
 import math
 import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,6 +77,10 @@ def auto_takes_norms(monkeypatch):
     monkeypatch.setattr(recipe, "_SIGNAL_FOR_NORMS", 0)
 
 
+def weights_of(run):
+    return next(run.path.rglob("model.safetensors"))
+
+
 def changed(start, release):
     before, after = load_file(f"{start}/model.safetensors"), load_file(release / "model.safetensors")
     after = {name.partition(".")[2]: tensor for name, tensor in after.items()}
@@ -136,6 +140,15 @@ def test_units_depend_on_the_head_and_the_transform_alone(deep):
     torch.testing.assert_close(fresh.units(fresh.weights)[0], first[0] / 8)
 
 
+def test_units_follow_a_transform_that_changes_only_in_its_directions(deep):
+    fresh, used = (learner_of(deep, "abc") for _ in range(2))
+    before, transform = used.units(used.weights), used.model.classifier.transform
+    for learner in (fresh, used):
+        learner.model.classifier.transform = replace(transform, basis=transform.basis.flip(0))
+    torch.testing.assert_close(after := used.units(used.weights), fresh.units(fresh.weights))
+    assert not after[0].allclose(before[0])
+
+
 def test_steps_on_the_scales_alone_lower_the_loss(deep, patients):
     learner, units, state = learner_of(deep, patients.classes), UnitIndex(patients.units), {}
     plan = make_plan([Request("backbone", 10)], units.count, math.inf)
@@ -182,12 +195,16 @@ def test_another_model_is_refused_before_the_charge(model, tune, deep, colours, 
     assert not Ledger().begun and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("own", [{}, {"method": "fedavg", "sites": 2}])
-def test_a_disk_too_small_for_the_tokens_is_refused_before_the_charge(own, deep, colours, tmp_path, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=120 * 17 * 16 * 2 - 1))
-    command = hushtune.simulate if own else hushtune.finetune
-    with pytest.raises(hushtune.HushtuneError, match=r"scratch file .* HUSHTUNE_CACHE"):
-        command(colours, model=deep, tune="lp-norms", epsilon=8, out=tmp_path / "run", **own)
+@pytest.mark.parametrize("command", ["finetune", "simulate", "audit"])
+def test_a_disk_too_small_for_the_tokens_is_refused_before_the_charge(command, deep, colours, tmp_path, monkeypatch):
+    def allocate(_, offset, size):
+        if size > 120 * 17 * 16 * 2:  # The tokens would fit, but not beside the probe's features.
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setattr(os, "posix_fallocate", allocate, raising=False)
+    own = {"method": "fedavg", "sites": 2} if command == "simulate" else {}
+    with pytest.raises(hushtune.HushtuneError, match=r"scratch file .* quota exceeded.* HUSHTUNE_CACHE"):
+        getattr(hushtune, command)(colours, model=deep, tune="lp-norms", epsilon=8, out=tmp_path / "run", **own)
     assert not Ledger().begun and not (tmp_path / "run").exists()
 
 
@@ -203,11 +220,13 @@ def test_a_rank_keeps_its_own_units_and_sums_what_one_process_would(deep, patien
     learner, units = learner_of(deep, patients.classes), UnitIndex(patients.units)
     plan = make_plan([Request("backbone")], units.count, math.inf)
     monkeypatch.setattr(Ranks, "_exchange", lambda *_: None)
-    alone, *ranks = (
-        learner.examples(patients, units, Curator(plan, Randomness(), ranks=Ranks(*place))).gradient("backbone", 0.1)
-        for place in ((0, 1), (0, 2), (1, 2))
+    alone, *ranks, idle = (
+        learner.examples(patients, units, Curator(plan, Randomness(), ranks=Ranks(*place)))
+        for place in ((0, 1), (0, 2), (1, 2), (units.count, units.count + 1))
     )
-    torch.testing.assert_close(sum(ranks), alone)
+    assert sum(len(rank._tokens) for rank in ranks) == len(patients) + 1  # Every rank has the first image.
+    sums = [rank.gradient("backbone", 0.1) for rank in (*ranks, idle)]
+    torch.testing.assert_close(sum(sums), alone.gradient("backbone", 0.1))
 
 
 def test_one_site_trains_the_norms_as_finetune_does(deep, colours, tmp_path):
@@ -218,7 +237,7 @@ def test_one_site_trains_the_norms_as_finetune_does(deep, colours, tmp_path):
         hushtune.simulate(colours, out=tmp_path / "site", method="fedavg", sites=1, **options),
     ]
     start = load_file(f"{deep}/model.safetensors")[min(NORMS)]
-    one, site = (load_file(next(r.path.rglob("model.safetensors")))[f"dinov2.{min(NORMS)}"] - start for r in runs)
+    one, site = (load_file(weights_of(r))[f"dinov2.{min(NORMS)}"] - start for r in runs)
     assert (one - site).norm() < 0.02 * one.norm()
 
 
@@ -293,10 +312,26 @@ def test_auto_damps_alike_images_and_resumes_with_that_answer(
         patch.setattr(Curator, "sample", lambda c, name: 1 / 0 if (name, c.used[name]) == stop_at else sample(c, name))
         hushtune.finetune(colours, out=tmp_path / "run", **options)
     run = hushtune.finetune(colours, out=tmp_path / "run", resume=True, **options)
-    weights = [next(own.path.rglob("model.safetensors")) for own in (whole, run)]
+    weights = [weights_of(own) for own in (whole, run)]
     torch.testing.assert_close(*map(load_file, weights))
     assert run.metrics["tune"] == tune and run.metrics["knn_accuracy"] == whole.metrics["knn_accuracy"]
     assert changed(deep, weights[1].parent) == NORMS | (DAMPED if likeness > 0.5 else set())
+
+
+def test_a_probe_alone_resumes_with_that_answer_too(deep, colours, tmp_path, monkeypatch):
+    answers, sample = [0.6] * 2, Curator.sample
+    monkeypatch.setattr(recipe, "_last_blocks_may_gain", lambda *_: True)
+    monkeypatch.setattr(
+        "hushtune.training.noisy_sums.measure_likeness", lambda *given: (measure_likeness(*given), answers.pop())[1]
+    )
+    options = {"model": deep, "epsilon": 8, "insecure_noise_seed": 1}
+    whole = hushtune.finetune(colours, out=tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Curator, "sample", lambda c, name: 1 / 0 if c.used[name] == 3 else sample(c, name))
+        hushtune.finetune(colours, out=tmp_path / "run", **options)
+    run = hushtune.finetune(colours, out=tmp_path / "run", resume=True, **options)
+    torch.testing.assert_close(*(load_file(weights_of(own)) for own in (whole, run)))
+    assert run.metrics["tune"] == "damped"
 
 
 @pytest.mark.usefixtures("auto_takes_norms")
@@ -317,12 +352,14 @@ def test_an_audit_finds_no_fault(deep, colours, tmp_path):
 def test_with_less_signal_auto_trains_a_probe_alone(likeness, tune, changes, deep, colours, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "_last_blocks_may_gain", lambda *_: True)
     monkeypatch.setattr("hushtune.training.noisy_sums.measure_likeness", lambda *_: likeness)
-    options = {"model": deep, "epsilon": 8}
-    for other in ("lp", "damped"):  # They fill the cache with features of both kinds.
-        hushtune.finetune(colours, tune=other, out=tmp_path / other, **options)
+    options = {"model": deep, "epsilon": 8, "insecure_noise_seed": 0}
+    # These fill the cache with features of both kinds.
+    runs = {mode: hushtune.finetune(colours, tune=mode, out=tmp_path / mode, **options) for mode in ("lp", "damped")}
     run = hushtune.finetune(colours, out=tmp_path / "run", **options)
-    assert run.metrics["tune"] == tune and changed(deep, run.path / "release") == changes
-    assert run.metrics["loss"] == pytest.approx(hushtune.evaluate(run.path, colours / "test")["loss"], rel=1e-3)
+    own, *heads = (load_file(weights_of(r))["classifier.weight"] for r in (run, *runs.values()))
+    gaps = {mode: (own - head).norm() for mode, head in zip(runs, heads, strict=True)}
+    assert gaps.pop(tune) < 0.2 * min(gaps.values())
+    assert run.metrics["tune"] == tune and changed(deep, weights_of(run).parent) == changes
 
 
 def test_each_training_of_an_audit_starts_undamped_and_measures_the_likeness(deep, patients, monkeypatch):
@@ -335,6 +372,7 @@ def test_each_training_of_an_audit_starts_undamped_and_measures_the_likeness(dee
         return subject.train({LOCAL: whole(patients)}, Hooks(), 0)(LOCAL, patients)
 
     first, second = (Tuning(options, load_backbone(deep), 50, task).resized({LOCAL: 24}) for _ in range(2))
+    assert first.quick  # So it gets a probe's shadow models.
     damped, _ = outputs(first), answers.pop()
     assert outputs(first).equal(plain := outputs(second)) and not plain.allclose(damped)
 

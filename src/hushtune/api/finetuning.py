@@ -185,7 +185,8 @@ class Job:
         if not self.options.resume:
             ranks.on_first(tuning.model.rehearse_export)
             if tuning.network:
-                ranks.on_first(partial(tuning.network.require_room, len(self.data.train)))
+                for rank in range(ranks.size):  # In turn, and each for all images, since ranks may share a disk.
+                    ranks.on(rank, partial(tuning.network.require_room, len(self.data.train)))
         return tuning
 
     def _train(self, tuning: FineTuning, plan: Plan, ranks: Ranks) -> dict[str, Any]:

@@ -121,7 +121,8 @@ def _plan(loaded: Data, options: SimulateOptions, partition: Partition, model: n
     twin = _twin(options, federation)
     method = methods.build_method(federation, model=model)
     if not options.resume:
-        method.rehearse(len(train))
+        method.rehearse_export()
+        method.require_room(len(train))
     plans = make_plans(method)
     fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
     source = options.model if model is None else model

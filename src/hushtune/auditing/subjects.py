@@ -41,6 +41,9 @@ class Subject(Protocol):
     def resized(self, units: Mapping[str, int]) -> "Subject":
         """The same options, planned for other numbers of units."""
 
+    def require_room(self, images: int) -> None:
+        """Refuse if the disk can't take what a training keeps of so many images."""
+
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model: ...
 
 
@@ -63,11 +66,15 @@ class Tuning:
         self.name, self._frozen = self._recipe.tune, not (self._recipe.backbone or self._recipe.likeness_batch)
         self.plans: Mapping[str, Plan] = {LOCAL: self._recipe.plan(units, options.epsilon, options.delta)}
         self._unused: FineTuning | None = self._build()
-        self.quick = self._frozen and self._unused.model.encoder.identity is not None
+        self.quick = not self._recipe.backbone and self._unused.model.encoder.identity is not None
 
     def resized(self, units: Mapping[str, int]) -> "Tuning":
         options = self._options.model_copy(update={"tune": self._recipe.tune})
         return Tuning(options, self._backbone, units[LOCAL], self.task, self._public, LIKENESS in self.plans[LOCAL])
+
+    def require_room(self, images: int) -> None:
+        if self._unused and self._unused.network:
+            self._unused.network.require_room(images)
 
     def _build(self) -> FineTuning:
         backbone = self._backbone if self._frozen else copy.deepcopy(self._backbone)
@@ -100,6 +107,9 @@ class Federating:
 
     def resized(self, units: Mapping[str, int]) -> "Federating":
         return Federating(replace(self._method.federation, units=dict(units)), self._module)
+
+    def require_room(self, images: int) -> None:
+        self._method.require_room(images)
 
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
         method: Any = _HookedMethod(self._method, datasets, hooks, noise_seed)

@@ -189,7 +189,8 @@ class SiteService:
             if options.epochs and method.settings["rounds"] > policy.max_rounds:
                 raise OptionError("The job's epochs take more rounds than the policy's max_rounds.")
             if stored_settings(policy.runs / terms.run) is None:
-                method.rehearse(len(train))
+                method.rehearse_export()
+                method.require_room(len(train))
             plans = make_plans(method, [policy.name])
             if self._scored:
                 units, pooled = self._scored.unit_count, policy.scores == "pooled"

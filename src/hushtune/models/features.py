@@ -2,8 +2,6 @@
 
 import copy
 import math
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,12 +21,12 @@ from hushtune.models.backbone import Backbone
 from hushtune.models.cache import FeatureCache
 from hushtune.models.devices import use_bfloat16
 from hushtune.models.preprocess import Preprocess, stack_pictures
+from hushtune.models.scratch import scratch
 from hushtune.privacy.isolation import one_at_a_time
 from hushtune.privacy.model_state import refusing_changes
 from hushtune.privacy.ranks import ALONE, Ranks
 from hushtune.support import console, products
 from hushtune.support.allocator import keep_freed_memory, ran_out_of_memory
-from hushtune.support.files import cache_folder, make_private_folder, writing
 
 _SECONDS_BETWEEN_WRITES = 3.0
 Map = Callable[..., Iterable[Any]]
@@ -227,13 +225,11 @@ class Encoder:
     def extract_to_disk(self, images: Pictures, title: str = "Features") -> torch.Tensor:
         """For features of each patch, which may not fit in memory: in float16, mapped from a nameless file."""
         shape = (len(images), *self.synthetic_features.shape[1:])
-        with tempfile.NamedTemporaryFile(dir=make_private_folder(cache_folder())) as file:  # The map outlives it.
-            if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
-                with writing(cache_folder() / "(scratch file of patch features)"):
-                    os.posix_fallocate(file.fileno(), 0, max(1, 2 * math.prod(shape)))
-            # numpy's maps each hold a file descriptor, and a simulation may have a thousand sites.
-            mapped = torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=torch.float16)
-        return self.extract(images, out=mapped.view(shape).numpy(), title=title)
+        return self.extract(images, out=scratch(math.prod(shape)).view(shape).numpy(), title=title)
+
+    def require_room(self, images: int, besides: int = 0) -> None:
+        """Before a charge: try the file of ``extract_to_disk``, with room for ``besides`` more numbers an image."""
+        scratch(images * (self.synthetic_features[0].numel() + besides))
 
     def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
         if self.identity is None:

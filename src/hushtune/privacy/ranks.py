@@ -65,16 +65,19 @@ class Ranks:
         return values
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Do ``work`` on the first rank alone. Every rank gets its result, or its refusal."""
+        return self.on(0, work)
+
+    def on(self, rank: int, work: Callable[[], T]) -> T:
+        """Do ``work`` on that rank alone. Every rank gets its result, or its refusal."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
-        if self.first:
+        if self.rank == rank:
             try:
                 outcome[0] = work()
             except HushtuneError as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, 0)
+        dist.broadcast_object_list(outcome, rank)
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]

@@ -134,8 +134,10 @@ class ClusteredMethod:
     def site(self, name: str, images: ImageSet, curator: Curator) -> ClusteredSite:
         return ClusteredSite(self.learners, self.chosen, images, curator)
 
-    def rehearse(self, images: int) -> None:
+    def rehearse_export(self) -> None:
         self.learners.model.rehearse_export()
+
+    def require_room(self, images: int) -> None:
         if self.learners.network:
             self.learners.network.require_room(images)
 

@@ -21,6 +21,10 @@ class ImageFeatures:
             self._known[images] = self._extract(images)
         return self._known[images]
 
+    def require_room(self, images: int) -> None:
+        if self._patches:
+            self._encoder.require_room(images)
+
     def _extract(self, images: ImageSet) -> Tensor:
         if not len(images):
             return torch.zeros(0, *self._encoder.synthetic_features.shape[1:])

@@ -90,8 +90,11 @@ class PromptMethod:
     def site(self, name: str, images: ImageSet, curator: Curator) -> PromptSite:
         return PromptSite(self.schedule, name, images, curator)
 
-    def rehearse(self, images: int) -> None:
+    def rehearse_export(self) -> None:
         self.schedule.texts.model.rehearse_save()
+
+    def require_room(self, images: int) -> None:
+        self.schedule.image_features.require_room(images)
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
         texts, model, classes = self.schedule.texts, self.schedule.texts.model, self.federation.classes

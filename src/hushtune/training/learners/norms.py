@@ -7,7 +7,6 @@ units come from made-up images and from what the probe has released, and so cost
 
 import copy
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -16,13 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from hushtune.data import ImageSet
-from hushtune.errors import RunError
 from hushtune.models.backbone import Backbone
 from hushtune.models.features import Encoder
 from hushtune.models.last_blocks import Pooling, first_blocks, is_damped, last_blocks
 from hushtune.privacy.mechanism import Curator
 from hushtune.support.digests import tensor_digests
-from hushtune.support.files import cache_folder, make_private_folder
 from hushtune.tasks import Task
 from hushtune.training.learners.network import NetworkLearner
 from hushtune.training.model import TrainingModel
@@ -137,13 +134,7 @@ class NormLearner(NetworkLearner):
         self._step_size = settings.step_size
 
     def require_room(self, images: int) -> None:
-        needed, folder = 2 * images * math.prod(self.input_shape), make_private_folder(cache_folder())
-        if needed > (free := shutil.disk_usage(folder).free):
-            raise RunError(
-                f"Training the norm layers needs a scratch file of {needed / 1e9:.3g} GB in {folder}, which has "
-                f"{free / 1e9:.3g} GB free. Nothing was charged. Free some space, point HUSHTUNE_CACHE at a larger "
-                "disk, or use --tune lp."
-            )
+        self.front.require_room(images, 2 * self.model.backbone.width)  # The probe first caches float32 features.
 
     def update_rule(self, pace: float = 1.0) -> Preconditioned:
         return Preconditioned(Momentum(pace * self._step_size, _MOMENTUM), self.units)
@@ -187,6 +178,7 @@ class NormExamples:
     def __init__(self, learner: NormLearner, images: ImageSet, units: UnitIndex, curator: Curator) -> None:
         self._learner, self._units, self._curator = learner, units, curator
         own = units.numbers % curator.ranks.size == curator.ranks.rank  # A rank samples no other units.
+        own[0] = True  # The preflight reads its shapes.
         self._tokens = learner.front.extract_to_disk(images.subset(own.nonzero()[:, 0].numpy()), "First blocks")
         self._rows, self._targets = own.cumsum(0) - 1, learner.model.task.targets(images.labels)
 

@@ -1,0 +1,25 @@
+"""Room on the disk for the features of each patch, which may not fit in memory."""
+
+import os
+import tempfile
+
+import torch
+
+from hushtune.errors import RunError
+from hushtune.support.files import cache_folder, make_private_folder
+
+
+def scratch(numbers: int) -> torch.Tensor:
+    """So many float16 numbers, mapped from a nameless file. Its room is free again when the tensor is."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=make_private_folder(cache_folder())) as file:
+            if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
+                os.posix_fallocate(file.fileno(), 0, max(1, 2 * numbers))
+            # numpy's maps each hold a file descriptor, and a simulation may have a thousand sites.
+            return torch.from_file(file.name, shared=True, size=numbers, dtype=torch.float16)
+    except OSError as error:
+        raise RunError(
+            f"This run keeps the features of each patch in a scratch file of {2 * numbers / 1e9:.3g} GB, which can't "
+            f"be made in {cache_folder()}: {error.strerror}. Free some space, or point HUSHTUNE_CACHE at a larger "
+            "disk. Then run again, with --resume if the run had started."
+        ) from error
