@@ -1,13 +1,13 @@
 """Whole runs, as a user makes and uses them."""
 
 import csv
-import errno
 import io
 import json
 import math
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,10 +67,15 @@ def test_each_method_learns_and_predicts_what_its_metrics_say(clip, colours, tmp
 
 
 def test_a_disk_too_small_for_the_patches_is_refused_before_the_charge(clip, colours, tmp_path, monkeypatch):
-    def allocate(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr("os.posix_fallocate", allocate, raising=False)
+    sizes = []
+    with monkeypatch.context() as patch:
+        patch.setattr("os.posix_fallocate", lambda _, offset, size: sizes.append(size), raising=False)
+        simulate(colours, tmp_path / "roomy", model=clip, method="fedotp", rounds=1)
+    tried, *used = sizes
+    assert tried == sum(used)
+    monkeypatch.setenv("HUSHTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.delattr("os.posix_fallocate", raising=False)  # As on macOS.
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=tried - 1))
     with pytest.raises(hushtune.HushtuneError, match=r"scratch file .* No space left"):
         simulate(colours, tmp_path / "run", model=clip, method="fedotp")
     assert not Ledger().begun

@@ -122,7 +122,7 @@ def _plan(loaded: Data, options: SimulateOptions, partition: Partition, model: n
     method = methods.build_method(federation, model=model)
     if not options.resume:
         method.rehearse_export()
-        method.require_room(len(train))
+        method.require_room(len(train), len(loaded.test or ()))
     plans = make_plans(method)
     fingerprints = {"model": method.fingerprint, "data": train.fingerprint(), "sites": sites.fingerprint()}
     source = options.model if model is None else model

@@ -109,7 +109,7 @@ class Federating:
         return Federating(replace(self._method.federation, units=dict(units)), self._module)
 
     def require_room(self, images: int) -> None:
-        self._method.require_room(images)
+        self._method.require_room(images, 2 * images)  # The attacks score all images, and then the canaries.
 
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
         method: Any = _HookedMethod(self._method, datasets, hooks, noise_seed)

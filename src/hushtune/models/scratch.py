@@ -1,6 +1,8 @@
 """Room on the disk for the features of each patch, which may not fit in memory."""
 
+import errno
 import os
+import shutil
 import tempfile
 
 import torch
@@ -15,11 +17,13 @@ def scratch(numbers: int) -> torch.Tensor:
         with tempfile.NamedTemporaryFile(dir=make_private_folder(cache_folder())) as file:
             if hasattr(os, "posix_fallocate"):  # A map that outgrows the disk kills the process, with no message.
                 os.posix_fallocate(file.fileno(), 0, max(1, 2 * numbers))
+            elif shutil.disk_usage(file.name).free < 2 * numbers:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             # numpy's maps each hold a file descriptor, and a simulation may have a thousand sites.
             return torch.from_file(file.name, shared=True, size=numbers, dtype=torch.float16)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         raise RunError(
             f"This run keeps the features of each patch in a scratch file of {2 * numbers / 1e9:.3g} GB, which can't "
-            f"be made in {cache_folder()}: {error.strerror}. Free some space, or point HUSHTUNE_CACHE at a larger "
+            f"be made in {cache_folder()} ({error}). Free some space, or point HUSHTUNE_CACHE at a larger "
             "disk. Then run again, with --resume if the run had started."
         ) from error
