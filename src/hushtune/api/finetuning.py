@@ -78,7 +78,7 @@ def finetune(data: Any, **keywords: Unpack[FinetuneKeywords]) -> Run:
     with ExitStack() as stack:
         if not ranks.first:
             stack.enter_context(console.quiet())
-        ranks.on_first(lambda: check_out(options.out, options.resume))
+        ranks.on_one(lambda: check_out(options.out, options.resume))
         job = prepare(read_data(data, options, test, module), options, module)
         return job.preview(ranks) if options.dry_run else job.run(ranks=ranks)
 
@@ -154,7 +154,7 @@ class Job:
         tuning = None if options.resume else self._tuning(self._recipe, ranks)  # Its checks come before the charge.
         slow = options.tune == "auto" and self._recipe.backbone and self._backbone.source.stock
         if slow and tuning and prepaid is None:
-            ranks.on_first(partial(self._tell_time, tuning))
+            ranks.on_one(partial(self._tell_time, tuning))
         with ExitStack() as stack:
             folders: list[RunFolder] = []
 
@@ -162,14 +162,14 @@ class Job:
                 folders.append(stack.enter_context(open_run(self.proposal, prepaid)))
                 return folders[0].plans[_PARTY], folders[0].settings, folders[0].finished
 
-            plan, settings, finished = ranks.on_first(begin)
+            plan, settings, finished = ranks.on_one(begin)
             if finished:
                 console.note("This run had already finished.")
-                return ranks.on_first(lambda: Run.read(options.out))
+                return ranks.on_one(lambda: Run.read(options.out))
             tuning = tuning or self._tuning(Recipe.from_json(settings))
             started = time.monotonic()
             watchers = self._train(tuning, plan, ranks)
-            return ranks.on_first(lambda: self._finish(folders[0], tuning, watchers, time.monotonic() - started))
+            return ranks.on_one(lambda: self._finish(folders[0], tuning, watchers, time.monotonic() - started))
 
     def _check_ranks(self, ranks: Ranks) -> None:
         """Each rank samples and clips by its own options, and the first rank's statement speaks for them all."""
@@ -183,10 +183,10 @@ class Job:
     def _tuning(self, recipe: Recipe, ranks: Ranks = ALONE) -> FineTuning:
         tuning = FineTuning(self._backbone, self._task, recipe, self.options)
         if not self.options.resume:
-            ranks.on_first(tuning.model.rehearse_export)
+            ranks.on_one(tuning.model.rehearse_export)
             if tuning.network:
                 for rank in range(ranks.size):  # In turn, and each for all images, since ranks may share a disk.
-                    ranks.on(rank, partial(tuning.network.require_room, len(self.data.train)))
+                    ranks.on_one(partial(tuning.network.require_room, len(self.data.train)), rank)
         return tuning
 
     def _train(self, tuning: FineTuning, plan: Plan, ranks: Ranks) -> dict[str, Any]:
@@ -202,7 +202,7 @@ class Job:
         if recipe.backbone and self._public:
             watchers["selector"] = PublicSelector(tuning.model, self._public, recipe.backbone.steps, options.patience)
         path = private / CHECKPOINT
-        state: dict[str, Any] = ranks.on_first(lambda: load_state(path) if path.exists() else {})
+        state: dict[str, Any] = ranks.on_one(lambda: load_state(path) if path.exists() else {})
         curator = Curator(plan, Randomness(options.insecure_noise_seed), state.get("used"), ranks)
         monitors = [watchers["monitor"]] if "monitor" in watchers else []
         parts = {**watchers, "tuning": tuning}

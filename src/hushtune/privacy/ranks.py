@@ -64,11 +64,8 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        return self.on(0, work)
-
-    def on(self, rank: int, work: Callable[[], T]) -> T:
-        """Do ``work`` on that rank alone. Every rank gets its result, or its refusal."""
+    def on_one(self, work: Callable[[], T], rank: int = 0) -> T:
+        """Do ``work`` on one rank alone, by default the first. Every rank gets its result, or its refusal."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]

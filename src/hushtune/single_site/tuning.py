@@ -137,7 +137,7 @@ class FineTuning:
         with console.progress("Backbone", curator.plan[BACKBONE].count, curator.used[BACKBONE]) as advance:
             if not curator.used[BACKBONE]:
                 advance(0, observe())
-            while curator.left(BACKBONE) and not (selector and curator.ranks.on_first(lambda: selector.stop)):
+            while curator.left(BACKBONE) and not (selector and curator.ranks.on_one(lambda: selector.stop)):
                 try:
                     rule.step(network.weights, sums.gradient(network, BACKBONE, bound), self._rule_state)
                 except DataError as error:
