@@ -25,6 +25,12 @@ def _own_folders(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HUSHTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """For tests that read no report: turning its figures into pixels takes a third of a tiny run's time."""
+    monkeypatch.setattr("hushtune.reporting.page.save_png", lambda figure, picture: None)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Third-party sample files, which the project doesn't ship."""

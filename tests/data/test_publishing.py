@@ -15,6 +15,8 @@ from hushtune.errors import DataError, OptionError
 from hushtune.options.deployment import SitePolicy
 from hushtune.privacy.ledger import Ledger
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"model": "cnn", "image_size": 8, "epsilon": 2}
 FEDERATED = QUICK | {"method": "fedavg", "rounds": 1}
 WORDS = [a + b + c for a in "bdfgk" for b in ("ar", "el", "in", "os", "ut") for c in ("a", "en", "is", "or", "um")]

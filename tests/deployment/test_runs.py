@@ -29,6 +29,8 @@ from hushtune.federated import messages
 from hushtune.federated.protocol import Message
 from hushtune.options.registry import METHODS, learns_prompts
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 def options_of(method):
     return (TRUSTING | {"clip_space": "features"} if learns_prompts(method) else CLUSTERED) | {"method": method}

@@ -32,6 +32,8 @@ from hushtune.privacy.accounts import Cap
 from hushtune.privacy.ledger import Ledger
 from hushtune.privacy.mechanism import Sample
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 RUNS = {
     "fedavg": SECURE,
     "rc-dpfl": SECURE | {"method": "rc-dpfl", "clusters": 2},

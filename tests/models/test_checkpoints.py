@@ -22,6 +22,8 @@ from hushtune.privacy.ledger import Ledger
 from hushtune.runs.origin import stamp
 from hushtune.tasks import make_task
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 PIXELS = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 

@@ -15,6 +15,8 @@ import hushtune
 from hushtune.errors import ModelError
 from hushtune.privacy.ledger import Ledger
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 _ROWS = re.findall(r"^\| (`.*`) \| (.*) \| (.*) \|$", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.M)
 TABLE = {name: (modes, release) for names, modes, release in _ROWS for name in re.findall("`(.*?)`", names)}
 ALWAYS_TRAINED = ("dinov3_vit", "vit_mae", "clip_vision_model", "efficientnet")

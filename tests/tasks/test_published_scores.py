@@ -25,6 +25,8 @@ from hushtune.runs.score_files import is_scores, verify_scores
 from hushtune.support.rounding import rounded_up
 from hushtune.tasks import make_task
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "scores-1"
 
 

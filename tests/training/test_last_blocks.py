@@ -43,6 +43,8 @@ from hushtune.training.recipe import Recipe, choose_recipe
 from hushtune.training.transform import FeatureTransform
 from hushtune.training.units import UnitIndex
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 PIXELS = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 FAMILIES = ["dinov2", "dinov2_with_registers"]
 DAMPED = {f"encoder.layer.{block}.layer_scale{place}.lambda1" for block in (4, 5) for place in (1, 2)}
