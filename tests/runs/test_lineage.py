@@ -21,14 +21,10 @@ from hushtune.privacy.accounts import Cap
 from hushtune.privacy.ledger import Ledger
 from hushtune.runs import recent
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 FEDERATION = {"method": "fedavg", "sites": 2, "rounds": 1}
 load = AutoModelForImageClassification.from_pretrained
-
-
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    for command in ("finetuning", "federation"):
-        monkeypatch.setattr(f"hushtune.reporting.{command}.write_report", lambda *arguments: None)
 
 
 @pytest.fixture

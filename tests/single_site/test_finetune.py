@@ -15,14 +15,10 @@ import hushtune
 from hushtune.privacy import mechanism
 from hushtune.privacy.ledger import Ledger
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 MODES = ("lp", "fft", "lp-fft", "lora", "lp-lora")
 CASES = [("dinov2", mode) for mode in MODES] + [(f, m) for f in FAMILIES[1:] for m in ("lp-fft", "lp-lora")]
-
-
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    """Drawing takes most of a tiny run's time. The command line's tests cover it."""
-    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(("family", "tune"), CASES)

@@ -11,10 +11,7 @@ from transformers import AutoModelForImageClassification
 import hushtune
 from hushtune.errors import ModelError
 
-
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
 def tensors(count, scale=1):

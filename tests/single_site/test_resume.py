@@ -33,8 +33,7 @@ hushtune.finetune(sys.argv[1], model=sys.argv[2], out=sys.argv[3], epsilon=3, tu
 
 
 @pytest.fixture
-def train(tmp_path, colours, tiny_model, monkeypatch):
-    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
+def train(tmp_path, colours, tiny_model, monkeypatch, blank_figures):
     monkeypatch.setattr(tuning, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
 
     def run(name="run", data=colours, stop_at=None, **keywords):

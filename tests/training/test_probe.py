@@ -84,9 +84,7 @@ class Scaled(torch.nn.Flatten):
 
 
 @pytest.fixture
-def accuracy(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("hushtune.reporting.finetuning.write_report", lambda *arguments: None)
-
+def accuracy(tmp_path_factory, blank_figures):
     def train(epsilon, scale=1.0):
         features, labels = blobs(6000)
         parts = zip(features.view(-1, 1, 4, 8).split(3000), labels.split(3000), strict=True)
