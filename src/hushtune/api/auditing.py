@@ -73,9 +73,9 @@ def audit(data: Any, **keywords: Unpack[AuditKeywords]) -> AuditResult:
         subject, sites = _simulation(loaded, training, module, options)
     else:
         subject, sites = _fine_tuning(loaded, training, module, options)
-    subject.require_room(len(loaded.train))
     # The units that a model didn't train on measure its accuracy, so a test split is read only on request.
     planned = Audit(subject, sites.train, sites.test if options.test or test is not None else {}, options)
+    planned.require_room()
     _record(loaded, subject, options)
     write_json(out / RESULTS, planned.run())
     results = read_json(out / RESULTS)

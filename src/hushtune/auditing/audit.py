@@ -14,7 +14,7 @@ from hushtune.auditing.canaries import Canaries, share_out, trials
 from hushtune.auditing.datasets import only, whole
 from hushtune.auditing.hooks import Chance, Hooks
 from hushtune.auditing.membership import Sighting
-from hushtune.auditing.rehearsal import ROUNDING, Findings, rehearse
+from hushtune.auditing.rehearsal import ROUNDING, TEST_IMAGES, Findings, rehearse
 from hushtune.auditing.subjects import Model, Subject
 from hushtune.auditing.verdict import verdict
 from hushtune.data import ImageSet
@@ -64,6 +64,12 @@ class Audit:
         self._significance = bounds.SIGNIFICANCE / (2 - (0 in (options.canaries, options.gradient_canaries)))
         self._beliefs: list[NDArray[np.float64]] = []
 
+    def require_room(self) -> None:
+        """One training at a time holds a set. The rehearsal's other set and every scored image may be kept too."""
+        own, tests = (sum(map(len, sets.values())) for sets in (self._images, self._tests))
+        smaller, larger = sorted([own, sum(len(canaries.pool) for canaries in self._canaries.values())])
+        self._subject.require_room(larger, smaller + own + tests + TEST_IMAGES)
+
     def run(self) -> dict[str, Any]:
         options, canaries, findings = self._options, {}, None
         ordinary = self._membership()  # First, since it leaves every image's features in the cache.
@@ -95,6 +101,7 @@ class Audit:
         target, model = self._sighting(membership.split(self._units, generator)[0])
         task = self._subject.task
         scored = [task.merit(task.predictions(model(p, own)).numpy(), own.labels) for p, own in self._tests.items()]
+        del model  # It may hold scratch files, whose room the next training needs.
         shadows = []
         with console.progress("Shadow models", self._shadows) as advance, console.quiet():
             for _ in range(self._shadows // 2):

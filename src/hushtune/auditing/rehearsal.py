@@ -24,7 +24,7 @@ from hushtune.privacy.plan import ChannelKey, Mechanism, Plan
 from hushtune.privacy.sums import ClippedSum
 
 ROUNDING = 1e-3  # Far more than float32 loses in a norm, and far less than a fault changes.
-_TEST_IMAGES = 16
+TEST_IMAGES = 16
 _FALSE_ALARM = 1e-9  # The chance that correct noise is called too small anywhere.
 
 Place = tuple[str, ChannelKey]  # A party, and one of its channels.
@@ -120,8 +120,9 @@ def rehearse(subject: Subject, trials: tuple[Trial, Trial], images: Mapping[str,
     for trial, hooks in zip(trials, (first, second), strict=True):
         model = subject.train(trial.datasets, hooks, seed)
         for party, own in images.items():
-            logits = model(party, own.subset(np.arange(min(len(own), _TEST_IMAGES))))
+            logits = model(party, own.subset(np.arange(min(len(own), TEST_IMAGES))))
             hooks.record(f"the model of '{party}'", {"logits": logits}, {})
+        del model  # It may hold scratch files, whose room the next training needs.
     reaches = {
         key: [max(pair) for pair in zip(ones, second.reaches[key], strict=False)] or ones
         for key, ones in first.reaches.items()
