@@ -71,8 +71,10 @@ def test_a_disk_too_small_for_the_patches_is_refused_before_the_charge(clip, col
     with monkeypatch.context() as patch:
         patch.setattr("os.posix_fallocate", lambda _, offset, size: sizes.append(size), raising=False)
         simulate(colours, tmp_path / "roomy", model=clip, method="fedotp", rounds=1)
-    tried, *used = sizes
-    assert tried == sum(used)
+        cold, *used = sizes
+        simulate(colours, tmp_path / "again", model=clip, method="fedotp", rounds=1)
+    tried = sizes[1 + len(used)]
+    assert cold == 2 * sum(used) and tried == sum(used)  # The first run also fills the cache.
     monkeypatch.setenv("HUSHTUNE_HOME", str(tmp_path / "home"))
     monkeypatch.delattr("os.posix_fallocate", raising=False)  # As on macOS.
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=tried - 1))

@@ -66,9 +66,9 @@ class Audit:
 
     def require_room(self) -> None:
         """One training at a time holds a set. The rehearsal's other set and every scored image may be kept too."""
-        own, tests = (sum(map(len, sets.values())) for sets in (self._images, self._tests))
+        own, tests = (sum(map(len, set(sets.values()))) for sets in (self._images, self._tests))
         smaller, larger = sorted([own, sum(len(canaries.pool) for canaries in self._canaries.values())])
-        self._subject.require_room(larger, smaller + own + tests + TEST_IMAGES)
+        self._subject.require_room(larger, smaller + own + tests + TEST_IMAGES, own + tests)
 
     def run(self) -> dict[str, Any]:
         options, canaries, findings = self._options, {}, None

@@ -41,8 +41,8 @@ class Subject(Protocol):
     def resized(self, units: Mapping[str, int]) -> "Subject":
         """The same options, planned for other numbers of units."""
 
-    def require_room(self, images: int, scored: int) -> None:
-        """Refuse if the disk can't take a training on ``images``, beside what is kept of ``scored`` others."""
+    def require_room(self, images: int, scored: int, distinct: int) -> None:
+        """Refuse if the disk is too small. The numbers are those of ``Method.require_room``."""
 
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model: ...
 
@@ -72,7 +72,7 @@ class Tuning:
         options = self._options.model_copy(update={"tune": self._recipe.tune})
         return Tuning(options, self._backbone, units[LOCAL], self.task, self._public, LIKENESS in self.plans[LOCAL])
 
-    def require_room(self, images: int, scored: int) -> None:
+    def require_room(self, images: int, scored: int, distinct: int) -> None:
         if self._unused and self._unused.network:
             self._unused.network.require_room(images)
 
@@ -108,8 +108,8 @@ class Federating:
     def resized(self, units: Mapping[str, int]) -> "Federating":
         return Federating(replace(self._method.federation, units=dict(units)), self._module)
 
-    def require_room(self, images: int, scored: int) -> None:
-        self._method.require_room(images, scored)
+    def require_room(self, images: int, scored: int, distinct: int) -> None:
+        self._method.require_room(images, scored, distinct)
 
     def train(self, datasets: Mapping[str, AuditData], hooks: Hooks, noise_seed: int | None) -> Model:
         method: Any = _HookedMethod(self._method, datasets, hooks, noise_seed)

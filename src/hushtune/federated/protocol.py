@@ -134,8 +134,11 @@ class Method(Protocol):
     def rehearse_export(self) -> None:
         """Before a charge: refuse a model that would give no release."""
 
-    def require_room(self, images: int, scored: int = 0) -> None:
-        """Before a charge: refuse if the disk can't take what is kept of so many training and scored images."""
+    def require_room(self, images: int, scored: int = 0, distinct: int | None = None) -> None:
+        """Before a charge: refuse if the disk can't take what is kept of so many training and scored images.
+
+        Where some are repeats, ``distinct`` is how many differ.
+        """
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
         """Write these sites' models (all in a simulation, one at a deployed site, none for the operator).

@@ -43,6 +43,10 @@ class FeatureCache:
                 f"Can't use the feature cache {self.path}: {error}. Free some space, or run 'hushtune cache purge'."
             ) from error
 
+    def count(self) -> int:
+        with self._open() as database:
+            return database.execute("SELECT count(*) FROM features").fetchone()[0]
+
     def read(self, digests: Sequence[bytes], out: NDArray[Any]) -> list[int]:
         """Fill the rows of ``out`` that are cached, and return the indices of the others."""
         missing = []

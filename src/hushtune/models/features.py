@@ -227,9 +227,15 @@ class Encoder:
         shape = (len(images), *self.synthetic_features.shape[1:])
         return self.extract(images, out=scratch(math.prod(shape)).view(shape).numpy(), title=title)
 
-    def require_room(self, images: int, besides: int = 0) -> None:
-        """Before a charge: try the file of ``extract_to_disk``, with room for ``besides`` more numbers an image."""
-        scratch(images * (self.synthetic_features[0].numel() + besides))
+    def require_room(self, images: int, besides: int = 0, distinct: int | None = None) -> None:
+        """Before a charge: try the file of ``extract_to_disk``, with room for ``besides`` more numbers an image.
+
+        The cache takes each ``distinct`` image once more. No image is read here, so what it holds is taken for these.
+        """
+        row = self.synthetic_features[:1]
+        cache = self._cache(row.half().numpy())
+        uncached = max(0, (distinct or images) - cache.count()) if cache else 0
+        scratch((images + uncached) * row.numel() + images * besides)
 
     def _cache(self, features: NDArray[Any]) -> FeatureCache | None:
         if self.identity is None:

@@ -137,7 +137,7 @@ class ClusteredMethod:
     def rehearse_export(self) -> None:
         self.learners.model.rehearse_export()
 
-    def require_room(self, images: int, scored: int = 0) -> None:
+    def require_room(self, images: int, scored: int = 0, distinct: int | None = None) -> None:
         if self.learners.network:
             self.learners.network.require_room(images)
 

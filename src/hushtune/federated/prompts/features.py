@@ -21,9 +21,9 @@ class ImageFeatures:
             self._known[images] = self._extract(images)
         return self._known[images]
 
-    def require_room(self, images: int) -> None:
+    def require_room(self, images: int, distinct: int | None) -> None:
         if self._patches:
-            self._encoder.require_room(images)
+            self._encoder.require_room(images, distinct=distinct)
 
     def _extract(self, images: ImageSet) -> Tensor:
         if not len(images):

@@ -93,8 +93,8 @@ class PromptMethod:
     def rehearse_export(self) -> None:
         self.schedule.texts.model.rehearse_save()
 
-    def require_room(self, images: int, scored: int = 0) -> None:
-        self.schedule.image_features.require_room(images + scored)
+    def require_room(self, images: int, scored: int = 0, distinct: int | None = None) -> None:
+        self.schedule.image_features.require_room(images + scored, distinct)
 
     def export(self, results: Mapping[str, Message], shared: Message | None, folder: Path) -> dict[str, Any]:
         texts, model, classes = self.schedule.texts, self.schedule.texts.model, self.federation.classes
