@@ -17,6 +17,7 @@ from support.prompts import CLASSES
 from support.tiny_clip import write_tiny_clip
 
 import hushtune
+from hushtune.models.cache import list_entries
 from hushtune.privacy.ledger import Ledger
 from hushtune.reporting.prompts import write_report
 from hushtune.runs.checkpoint import load_tensors
@@ -68,6 +69,8 @@ def test_each_method_learns_and_predicts_what_its_metrics_say(clip, colours, tmp
 
 def test_a_disk_too_small_for_the_patches_is_refused_before_the_charge(clip, colours, tmp_path, monkeypatch):
     sizes = []
+    simulate(colours, tmp_path / "dry", model=clip, method="fedotp", rounds=1, dry_run=True)
+    assert not list_entries()
     with monkeypatch.context() as patch:
         patch.setattr("os.posix_fallocate", lambda _, offset, size: sizes.append(size), raising=False)
         simulate(colours, tmp_path / "roomy", model=clip, method="fedotp", rounds=1)

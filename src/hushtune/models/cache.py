@@ -28,15 +28,16 @@ class FeatureCache:
     def __init__(self, key: str, description: str) -> None:
         name = hashlib.sha256(f"{FORMAT}/{key}".encode()).hexdigest()[:32]
         self.path = make_private_folder(cache_folder()) / _PATTERN.replace("*", name)
-        with self._open() as database:
-            database.executescript(_SCHEMA)
-            database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", (FORMAT, description))
+        self._description = description
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.touch(mode=0o600)
             with closing(sqlite3.connect(self.path, timeout=120)) as database, database:
+                database.executescript(_SCHEMA)
+                database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", (FORMAT, self._description))
+                database.commit()
                 yield database
         except (sqlite3.Error, OSError) as error:
             raise RunError(
@@ -44,6 +45,8 @@ class FeatureCache:
             ) from error
 
     def count(self) -> int:
+        if not self.path.exists():  # A dry run asks, and must leave no file.
+            return 0
         with self._open() as database:
             return database.execute("SELECT count(*) FROM features").fetchone()[0]
 

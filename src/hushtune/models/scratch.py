@@ -23,7 +23,8 @@ def scratch(numbers: int) -> torch.Tensor:
             return torch.from_file(file.name, shared=True, size=numbers, dtype=torch.float16)
     except (OSError, RuntimeError) as error:
         raise RunError(
-            f"This run keeps the features of each patch in a scratch file of {2 * numbers / 1e9:.3g} GB, which can't "
-            f"be made in {cache_folder()} ({error}). Free some space, or point HUSHTUNE_CACHE at a larger "
-            "disk. Then run again, with --resume if the run had started."
+            f"This run needs {2 * numbers / 1e9:.3g} GB in {cache_folder()}, for a scratch file of each patch's "
+            f"features and any copy in the feature cache, and can't have it ({error}). Free some space, as "
+            "'hushtune cache purge' does, or point HUSHTUNE_CACHE at a larger disk. "
+            "Then run again, with --resume if the run had started."
         ) from error
